@@ -1,0 +1,240 @@
+"""torch's own backends: gloo, and NCCL with gloo beside it for everything on the host.
+
+The process groups here are not registered with `torch.distributed`. Their traffic never interleaves with DDP's,
+and `destroy_process_group` does not end them.
+"""
+
+import contextlib
+import copy
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from compmodel.model import ComputationModel, PeerLost
+from compmodel.topology import Launch, Topology
+
+from .rendezvous import meet
+
+# compmodel's watchdog keeps the time. gloo's own timeout would close the connections without a word on who was late.
+_FOREVER = timedelta(days=365)
+_COLLECTIVE_TAG, _PAIR_TAG, _UNUSED_TAG = range(3)
+_OPS = {"max": dist.ReduceOp.MAX, "sum": dist.ReduceOp.SUM} if dist.is_available() else {}
+
+
+class GlooModel(ComputationModel):
+    """gloo, through its sends: one up a tree and one down cost a fraction of its own small collectives."""
+
+    torch_backend: ClassVar[str] = "gloo"
+
+    def __init__(self, launch: Launch, timeout: float) -> None:
+        super().__init__(launch, timeout)
+        self._timeout = timedelta(seconds=min(timeout, _FOREVER.total_seconds()))
+        self._default_group: Any = None
+        self._connect(meet(launch, timeout))
+
+    @classmethod
+    def obstacle(cls, launch: Launch | None = None) -> str | None:
+        return None if dist.is_available() and dist.is_gloo_available() else "this build of torch has no gloo"
+
+    def _connect(self, store: dist.Store) -> None:
+        rank, size = self.topology.rank, self.topology.world_size
+        self._store = store
+        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, self._timeout)
+        self._parent, self._children = _tree(rank, size)
+        self._incoming: torch.Tensor | None = None
+
+    def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
+        if self.topology.rank not in ranks:
+            return None
+        model = copy.copy(self)
+        model.topology = Topology(ranks.index(self.topology.rank), len(ranks), self.topology.local_rank)
+        model._default_group = None
+        model._connect(dist.PrefixStore(f"group {list(ranks)}", self._store))
+        return model
+
+    def merge_frame(self, frame: torch.Tensor) -> None:
+        if self._incoming is None:
+            with torch.inference_mode(False):
+                self._incoming = torch.empty_like(frame)
+        for child in self._children:
+            self._exchange(self._gloo.recv, self._incoming, child)
+            torch.maximum(frame, self._incoming, out=frame)
+        if self._parent is not None:
+            self._exchange(self._gloo.send, frame, self._parent)
+            self._exchange(self._gloo.recv, frame, self._parent)
+        for child in reversed(self._children):
+            self._exchange(self._gloo.send, frame, child)
+
+    def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
+        self._gloo.allreduce(tensor, _OPS[op], _FOREVER).wait()
+
+    def broadcast(self, tensor: torch.Tensor, src: int) -> None:
+        size = self.topology.world_size
+        parent, children = _tree((self.topology.rank - src) % size, size)
+        if parent is not None:
+            self._exchange(self._gloo.recv, tensor, (parent + src) % size)
+        for child in reversed(children):
+            self._exchange(self._gloo.send, tensor, (child + src) % size)
+
+    def all_gather(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.all_to_all(tensors, [tensors[self.topology.rank]] * len(tensors), 0)
+
+    def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> None:
+        rank, size = self.topology.rank, self.topology.world_size
+        # Each rank starts with its neighbour, so that they do not all send to one at once.
+        peers = [(rank + step) % size for step in range(1, size)]
+        works = []
+        peer = rank
+        try:
+            for start, tensors in ((self._gloo.recv, outputs), (self._gloo.send, inputs)):
+                for peer in peers:
+                    if tensors[peer].numel():
+                        works.append((peer, start([tensors[peer]], peer, _COLLECTIVE_TAG)))
+            for peer, work in works:  # noqa: B007 (`peer` is the one to blame)
+                work.wait(_FOREVER)
+        except RuntimeError as error:
+            self._unfinished = works  # gloo may yet write into their tensors.
+            raise PeerLost(peer) from error
+
+    def send(self, tensor: torch.Tensor, dst: int) -> None:
+        self._exchange(self._gloo.send, tensor, dst, _PAIR_TAG)
+
+    def recv(self, tensor: torch.Tensor, src: int) -> None:
+        self._exchange(self._gloo.recv, tensor, src, _PAIR_TAG)
+
+    def _exchange(self, start: Any, tensor: torch.Tensor, peer: int, tag: int = _COLLECTIVE_TAG) -> None:
+        try:
+            start([tensor], peer, tag).wait(_FOREVER)
+        except RuntimeError as error:
+            raise PeerLost(peer) from error
+
+    def interrupt(self) -> None:
+        """A receive that times out makes gloo close all its connections, which wakes every wait. `abort` does not."""
+        super().interrupt()
+        for peer in range(self.topology.world_size):
+            if peer != self.topology.rank and (gloo := self._gloo):
+                with contextlib.suppress(RuntimeError):
+                    gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def post_note(self, note: bytes) -> None:
+        self._store.set(f"note/{self.topology.rank}", note)  # type: ignore[arg-type]
+
+    def read_notes(self) -> dict[int, bytes]:
+        keys = {rank: f"note/{rank}" for rank in range(self.topology.world_size)}
+        return {rank: self._store.get(key) for rank, key in keys.items() if self._store.check([key])}
+
+    def start_process_group(self) -> bool:
+        if not dist.is_initialized():
+            rank, size = self.topology.rank, self.topology.world_size
+            # The program may destroy the group, and have it made again.
+            store = dist.PrefixStore(f"default {self._store.add(f'defaults/{rank}', 1)}", self._store)
+            dist.init_process_group(self.torch_backend, store=store, rank=rank, world_size=size, timeout=self._timeout)
+            self._default_group = dist.group.WORLD
+        return True
+
+    def close(self, failed: bool) -> None:
+        if self._default_group is not None and self._default_group is dist.group.WORLD:
+            self._end_default_group(failed)
+        # gloo's destructor resets the connections, which would discard what a slower peer has yet to receive.
+        self.interrupt()
+        self._gloo = self._default_group = None
+
+    def _end_default_group(self, failed: bool) -> None:
+        dist.destroy_process_group()
+
+
+class NcclModel(GlooModel):
+    """CUDA tensors go by NCCL, on the caller's stream. Frames and host data go by gloo, and never touch a GPU."""
+
+    torch_backend = "cpu:gloo,cuda:nccl"
+
+    @classmethod
+    def obstacle(cls, launch: Launch | None = None) -> str | None:
+        if not (dist.is_available() and dist.is_nccl_available() and torch.cuda.is_available()):
+            return "torch sees no CUDA device, or was built without NCCL. Use gloo."
+        local_ranks, gpus = (launch and launch.topology.nproc_per_node) or 1, torch.cuda.device_count()
+        # Other launchers may show each rank only its own GPU.
+        if local_ranks > gpus and (gpus > 1 or (launch and launch.launcher in ("torchrun", "cm.spawn"))):
+            return f"{local_ranks} ranks would share {gpus} GPUs, which NCCL does not allow."
+        return None
+
+    @property
+    def direct_device(self) -> torch.device:  # type: ignore[override]
+        """This rank's GPU."""
+        return self.device
+
+    def _connect(self, store: dist.Store) -> None:
+        super()._connect(store)
+        self._nccl_group: Any = None
+
+    @property
+    def _nccl(self) -> Any:
+        """Made at the first CUDA tensor. NCCL connects at its first call, so the ranks need not be in step here."""
+        if self._nccl_group is None:
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = self._timeout
+            store = dist.PrefixStore("nccl", self._store)
+            self._nccl_group = dist.ProcessGroupNCCL(store, self.topology.rank, self.topology.world_size, options)
+        return self._nccl_group
+
+    # NCCL's `wait` only makes the current stream wait. The host goes on.
+
+    def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
+        if tensor.is_cuda:
+            self._nccl.allreduce(tensor, _OPS[op]).wait()
+        else:
+            super().all_reduce(tensor, op)
+
+    def broadcast(self, tensor: torch.Tensor, src: int) -> None:
+        if tensor.is_cuda:
+            self._nccl.broadcast(tensor, src).wait()
+        else:
+            super().broadcast(tensor, src)
+
+    def all_gather(self, tensors: Sequence[torch.Tensor]) -> None:
+        if tensors[0].is_cuda:
+            # With unequal lengths torch makes this a group of broadcasts, one from each rank.
+            self._nccl.allgather([list(tensors)], [tensors[self.topology.rank]]).wait()
+        else:
+            super().all_gather(tensors)
+
+    def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> None:
+        if inputs[0].is_cuda:
+            self._nccl.alltoall(list(outputs), list(inputs), dist.AllToAllOptions()).wait()
+        else:
+            super().all_to_all(outputs, inputs, width)
+
+    def send(self, tensor: torch.Tensor, dst: int) -> None:
+        if tensor.is_cuda:
+            self._nccl.send([tensor], dst, 0).wait()
+        else:
+            super().send(tensor, dst)
+
+    def recv(self, tensor: torch.Tensor, src: int) -> None:
+        if tensor.is_cuda:
+            self._nccl.recv([tensor], src, 0).wait()
+        else:
+            super().recv(tensor, src)
+
+    def close(self, failed: bool) -> None:
+        if self._nccl_group is not None:
+            # A shutdown waits for queued work, which a failed job would never finish.
+            (self._nccl_group.abort if failed or self.interrupted else self._nccl_group.shutdown)()
+            self._nccl_group = None
+        super().close(failed)
+
+    def _end_default_group(self, failed: bool) -> None:
+        if failed or self.interrupted:
+            dist.distributed_c10d._abort_process_group()
+        else:
+            dist.destroy_process_group()
+
+
+def _tree(rank: int, size: int) -> tuple[int | None, list[int]]:
+    """A rank's parent and children in the binomial tree with root 0. The child with the smallest subtree is first."""
+    lowest_bit = rank & -rank or size
+    children = [rank + (1 << bit) for bit in range(size.bit_length()) if 1 << bit < min(lowest_bit, size - rank)]
+    return (rank - lowest_bit if rank else None), children

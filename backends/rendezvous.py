@@ -1,0 +1,116 @@
+"""How the ranks of the native backend find each other, through one of torch's key-value stores."""
+
+import logging
+import os
+import secrets
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from urllib.parse import urlsplit
+
+import torch.distributed as dist
+
+from compmodel import limits
+from compmodel.errors import CollectiveTimeout, SetupError
+from compmodel.reporting import call_site, name_ranks
+from compmodel.topology import Launch
+
+# Kept for the life of the process. Were rank 0 to stop and restart its server, a peer could reach the old one.
+_stores: dict[tuple[int, str], dist.Store] = {}
+
+
+def meet(launch: Launch, timeout: float) -> dist.Store:
+    """Wait for every rank, and return a store with nothing in it from any earlier start."""
+    rank, size = launch.topology.rank, launch.topology.world_size
+    if size == 1:
+        return dist.HashStore()
+    store = dist.PrefixStore("compmodel", _open_store(launch, timeout))
+    try:
+        return dist.PrefixStore(_Meeting(store, rank, size, timeout).token(), store)
+    except dist.DistError as error:
+        raise SetupError(f"rank {rank} lost the job's store while joining. Has rank 0 ended? ({error})") from None
+
+
+class _Meeting:
+    """Rank 0 hands each rank a fresh token, in answer to that rank's own nonce.
+
+    The store may outlive a `finalize` or a torchrun restart. A count of restarts would not tell old keys from new,
+    because the agents of different nodes do not keep the same count.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+        self._start = time.monotonic()
+        self._warned = False
+
+    def token(self) -> str:
+        store, nonce = self._store, secrets.token_hex(8)
+        if self._rank == 0:
+            absent = set(range(1, self._size))
+            self._wait_for(lambda: self._welcome(absent, nonce), lambda: sorted(absent))
+            store.set(f"{nonce}/ready", "")
+            return nonce
+        store.set(f"nonce/{self._rank}", nonce)
+        self._wait_for(lambda: store.check([f"welcome/{nonce}"]), lambda: [0])
+        token = store.get(f"welcome/{nonce}").decode()
+        store.set(f"{token}/here/{self._rank}", "")
+        self._wait_for(lambda: store.check([f"{token}/ready"]), lambda: self._absent(token))
+        return token
+
+    def _welcome(self, absent: set[int], token: str) -> bool:
+        for rank in list(absent):
+            if self._store.check([f"{token}/here/{rank}"]):
+                absent.remove(rank)
+            elif self._store.check([f"nonce/{rank}"]):
+                self._store.set(f"welcome/{self._store.get(f'nonce/{rank}').decode()}", token)
+        return not absent
+
+    def _absent(self, token: str) -> list[int]:
+        return [rank for rank in range(1, self._size) if not self._store.check([f"{token}/here/{rank}"])] or [0]
+
+    def _wait_for(self, done: Callable[[], bool], late: Callable[[], list[int]]) -> None:
+        # Polled, because the store's own wait holds back Ctrl-C and cannot say who is missing.
+        while not done():
+            waited = time.monotonic() - self._start
+            if waited > self._timeout:
+                raise CollectiveTimeout(
+                    f"{name_ranks(late())} did not join within {self._timeout:g} s. Every rank must call cm.initialize "
+                    f"or a collective.\n  rank {self._rank} was joining at {call_site()}"
+                )
+            if waited > limits.WARNING_SECONDS and not self._warned:
+                self._warned = True
+                message = "compmodel: rank %d has waited %.0f s at %s for %s to join"
+                logging.getLogger("compmodel").warning(message, self._rank, waited, call_site(), name_ranks(late()))
+            time.sleep(min(0.001 + waited / 20, limits.CHECK_SECONDS))
+
+
+def _open_store(launch: Launch, timeout: float) -> dist.Store:
+    if dist.is_initialized():
+        return dist.distributed_c10d._get_default_store()
+    if launch.address is None:
+        raise SetupError(
+            f"{launch.missing} is not set, and {launch.launcher} does not say where the ranks meet. "
+            "Set MASTER_ADDR and MASTER_PORT on every rank, to rank 0's host and a free port."
+        )
+    key = os.getpid(), launch.address
+    if key not in _stores:
+        _stores[key] = _connect(launch.address, launch.topology.rank, timedelta(seconds=min(timeout, 1e8)))
+    return _stores[key]
+
+
+def _connect(address: str, rank: int, timeout: timedelta) -> dist.Store:
+    url = urlsplit(address)
+    if url.scheme == "file":
+        return dist.FileStore(url.path, -1)
+    if url.scheme != "tcp" or not url.hostname or not url.port:
+        raise ValueError(f"init_method={address!r} is neither tcp://host:port nor file:///path")
+    is_host = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        # `multi_tenant` lets the program's own `init_process_group` use the same port.
+        return dist.TCPStore(
+            url.hostname, url.port, is_master=is_host, timeout=timeout, wait_for_workers=False, multi_tenant=True
+        )
+    except dist.DistError as error:
+        if is_host:
+            raise SetupError(f"rank 0 cannot listen at {address}. Set MASTER_PORT to a free port. ({error})") from None
+        raise CollectiveTimeout(f"rank 0 did not open the job's store at {address} in time. ({error})") from None

@@ -1,0 +1,47 @@
+"""Times contenders side by side: in the same processes, in turns, with the slowest rank counting."""
+
+import gc
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import compmodel as cm
+
+SAMPLES = 5
+SAMPLE_SECONDS = 0.04
+
+
+def compare(contenders: dict[str, Callable[[int], object]]) -> dict[str, float]:
+    """The median seconds per call of each contender. Every rank calls this, and gets the same figures.
+
+    A contender is called with the number of the call, by which a broadcast rotates its source.
+    """
+    size = cm.get_world_size()
+    counts = {}
+    for name, contender in contenders.items():
+        _seconds_per_call(contender, size)
+        # Whole rotations, so that every rank is the source equally often.
+        counts[name] = size * math.ceil(SAMPLE_SECONDS / _seconds_per_call(contender, size) / size)
+    samples = {name: [] for name in contenders}
+    for _ in range(SAMPLES):
+        for name, contender in contenders.items():
+            samples[name].append(_seconds_per_call(contender, counts[name]))
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def _seconds_per_call(contender, count):
+    gc.collect(1)
+    cm.barrier()
+    cm.barrier()  # The first may have put a rank to sleep.
+    start = time.perf_counter()
+    for call in range(count):
+        contender(call)
+    return cm.all_reduce((time.perf_counter() - start) / count, "max")
+
+
+def show(*columns, widths=(44, 12)):
+    """Print one row of a table, on rank 0. Floats are seconds, shown as microseconds."""
+    cells = [f"{cell * 1e6:,.1f}" if isinstance(cell, float) else str(cell) for cell in columns]
+    if cm.get_rank() == 0:
+        print(cells[0].ljust(widths[0]) + "".join(cell.rjust(widths[1]) for cell in cells[1:]), flush=True)

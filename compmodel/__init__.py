@@ -1,0 +1,96 @@
+"""Move any Python value between the ranks of a training job: exactly, safely and fast."""
+
+from compmodel.api import (
+    all_gather,
+    all_gather_cat,
+    all_reduce,
+    all_to_all,
+    assert_same,
+    barrier,
+    broadcast,
+    gather,
+    new_group,
+    recv,
+    reduce,
+    scatter,
+    send,
+)
+from compmodel.collectives.group import Group
+from compmodel.errors import (
+    CollectiveTimeout,
+    Error,
+    MismatchError,
+    NotSupportedError,
+    PeerError,
+    SetupError,
+    UnsupportedValueError,
+    UsageError,
+)
+from compmodel.model import ComputationModel
+from compmodel.runtime.getters import (
+    backend,
+    device,
+    get_local_rank,
+    get_nnodes,
+    get_node_rank,
+    get_nproc_per_node,
+    get_rank,
+    get_transport,
+    get_world_size,
+    hostname,
+    show_config,
+)
+from compmodel.runtime.registry import available_backends, register_backend
+from compmodel.runtime.session import finalize, initialize
+from compmodel.runtime.spawn import Parallel, spawn
+from compmodel.topology import Launch, Topology
+from compmodel.wire.guard import allow, allow_pickle
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CollectiveTimeout",
+    "ComputationModel",
+    "Error",
+    "Group",
+    "Launch",
+    "MismatchError",
+    "NotSupportedError",
+    "Parallel",
+    "PeerError",
+    "SetupError",
+    "Topology",
+    "UnsupportedValueError",
+    "UsageError",
+    "all_gather",
+    "all_gather_cat",
+    "all_reduce",
+    "all_to_all",
+    "allow",
+    "allow_pickle",
+    "assert_same",
+    "available_backends",
+    "backend",
+    "barrier",
+    "broadcast",
+    "device",
+    "finalize",
+    "gather",
+    "get_local_rank",
+    "get_nnodes",
+    "get_node_rank",
+    "get_nproc_per_node",
+    "get_rank",
+    "get_transport",
+    "get_world_size",
+    "hostname",
+    "initialize",
+    "new_group",
+    "recv",
+    "reduce",
+    "register_backend",
+    "scatter",
+    "send",
+    "show_config",
+    "spawn",
+]

@@ -1,0 +1,1 @@
+"""Groups, the agreement that opens every call, and the operations on values."""

@@ -1,0 +1,74 @@
+"""The thread on which a group's async calls run, in the order that they were made."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+
+class Background:
+    """Not a `ThreadPoolExecutor`: Python joins those before `atexit`, so a waiting call would delay an exit."""
+
+    def __init__(self) -> None:
+        self.pending = 0
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._serve, name="compmodel-async", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[[], Any]) -> "Future[Any]":
+        """Run `job` after those before it, in the caller's grad mode and on the caller's CUDA stream."""
+        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+        def in_callers_modes() -> Any:
+            on_stream = torch.cuda.stream(stream) if stream else contextlib.nullcontext()
+            with torch.inference_mode(inference), torch.set_grad_enabled(grad), on_stream:
+                return job()
+
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()  # The other ranks count on the call, so it cannot be cancelled.
+        with self._changed:
+            self.pending += 1
+        self._jobs.put((in_callers_modes, future))
+        return future
+
+    def is_current_thread(self) -> bool:
+        """Whether this is a future's callback, or other code that a call has set off."""
+        return threading.current_thread() is self._thread
+
+    def drain(self) -> None:
+        """Wait until every job is done."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self.pending)
+
+    def stop(self, seconds: float) -> bool:
+        """End the thread after its jobs, and say whether it ended within `seconds`."""
+        self._jobs.put(None)
+        if not self.is_current_thread():
+            self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _serve(self) -> None:
+        while self._serve_one():
+            pass
+
+    def _serve_one(self) -> bool:
+        if (item := self._jobs.get()) is None:
+            return False
+        job, future = item
+        finish: Callable[[Any], None]
+        try:
+            finish, outcome = future.set_result, job()
+        except BaseException as error:
+            finish, outcome = future.set_exception, error
+        # Counted first, so that whoever sees the result also sees the group idle.
+        with self._changed:
+            self.pending -= 1
+            self._changed.notify_all()
+        finish(outcome)
+        return True

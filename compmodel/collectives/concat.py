@@ -1,0 +1,79 @@
+"""`all_gather_cat`: the ranks' values, joined leaf by leaf."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from compmodel.collectives.channel import Channel
+from compmodel.collectives.gather import all_gather
+from compmodel.tensors import tree
+from compmodel.tensors.padding import pad_to
+from compmodel.tensors.tree import Disagreement, Pairing, Path, describe_node
+
+
+def all_gather_cat(channel: Channel, value: Any, device: torch.device | None) -> Any:
+    """Every rank's value, joined in rank order."""
+    values = dict(zip(channel.ranks, all_gather(channel, value, device), strict=True))
+    dim, pad_value = channel.call.dim, channel.call.pad_value
+
+    def is_nothing(node: Any) -> bool:
+        if isinstance(node, torch.Tensor | np.ndarray):
+            return node.shape == (0,) or (-node.ndim <= dim < node.ndim and node.shape[dim] == 0)
+        return node is None or (isinstance(node, list) and not node)
+
+    def join(path: Path, leaves: dict[int, Any]) -> Any:
+        present = {rank: leaf for rank, leaf in leaves.items() if not is_nothing(leaf)}
+        if not present:
+            return max(leaves.values(), key=lambda leaf: -1 if leaf is None else getattr(leaf, "ndim", 0))
+        kinds = {_kind(leaf) for leaf in present.values()}
+        if len(kinds) > 1:
+            raise _disagreement(path, present, "These cannot be joined. A rank that has nothing passes None.")
+        if kinds == {list}:
+            return [item for leaf in present.values() for item in leaf]
+        if kinds == {object}:
+            return list(present.values())
+        return _concatenate(path, present, dim, pad_value)
+
+    try:
+        return tree.combine(values, Pairing(join, is_nothing, lists_are_leaves=True))
+    except Disagreement as disagreement:
+        channel.disagree(disagreement)
+    except RecursionError as error:
+        channel.refuse(error)
+
+
+def _kind(leaf: Any) -> type:
+    return next(kind for kind in (torch.Tensor, np.ndarray, list, object) if isinstance(leaf, kind))
+
+
+def _concatenate(path: Path, leaves: dict[int, Any], dim: int, pad_value: Any) -> Any:
+    arrays = list(leaves.values())
+    # Arrays of strings differ in dtype by their longest string.
+    if (
+        len({array.dtype.kind if getattr(array.dtype, "kind", "") in ("U", "S") else array.dtype for array in arrays})
+        > 1
+    ):
+        raise _disagreement(path, leaves, "Cast them to one dtype.")
+    if max(array.ndim for array in arrays) == 0:
+        dim = 0
+    arrays = [array if array.ndim else array[None] for array in arrays]
+    ndim = arrays[0].ndim
+    if any(array.ndim != ndim for array in arrays) or not -ndim <= dim < ndim:
+        raise _disagreement(path, leaves, f"They need the same number of dimensions, with dim={dim} among them.")
+    dim %= ndim
+    lengths = list(zip(*[array.shape for array in arrays], strict=True))
+    if any(len(set(sizes)) > 1 for axis, sizes in enumerate(lengths) if axis != dim):
+        if pad_value is None:
+            raise _disagreement(path, leaves, f"Only dimension {dim} may differ, unless you pass pad_value.")
+        widest = list(map(max, lengths))
+        arrays = [pad_to(array, [*widest[:dim], array.shape[dim], *widest[dim + 1 :]], pad_value) for array in arrays]
+    if isinstance(arrays[0], np.ndarray):
+        return np.concatenate(arrays, dim)
+    # If some ranks' tensors are on the host, the result is where the others are.
+    device = next((array.device for array in arrays if not array.is_cpu), None)
+    return torch.cat([array.to(device) for array in arrays] if device else arrays, dim)
+
+
+def _disagreement(path: Path, leaves: dict[int, Any], remedy: str) -> Disagreement:
+    return Disagreement(path, {rank: describe_node(leaf) for rank, leaf in leaves.items()}, remedy)

@@ -1,0 +1,184 @@
+"""Live ranks that run the functions sent to them. `spawn` uses a pool once, and tests keep one."""
+
+import contextlib
+import math
+import os
+import queue
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing import connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import psutil
+
+from compmodel import limits
+from compmodel.errors import CollectiveTimeout, PeerError, SetupError
+from compmodel.reporting import name_ranks
+from compmodel.runtime import registry
+from compmodel.runtime.jobs import Failure, pack_job
+from compmodel.runtime.launchers import Torchrun
+from compmodel.runtime.processes import Nodes, Processes, describe_exit
+from compmodel.topology import Launch, Topology
+from compmodel.transport.roll import is_alive
+
+# After one rank fails, the others get this long to report and clean up.
+_FAILURE_SECONDS = 1.0
+_EXIT_SECONDS = 60.0
+_NODE_OPTIONS = ("nnodes", "node_rank", "master_addr", "master_port")
+
+
+@dataclass(eq=False)
+class _Rank:
+    pipe: Any
+    process: psutil.Process
+    topology: Topology | None = None
+
+
+class RankPool:
+    """`nproc` ranks of a new job on `backend`. `env` adds to their environment, and `options` go to `cm.initialize`."""
+
+    def __init__(self, backend: str, nproc: int, *, env: dict[str, str] | None = None, **options: Any) -> None:
+        placement = {name: value for name in _NODE_OPTIONS if (value := options.pop(name, None)) is not None}
+        self._nodes = Nodes(nproc, has_init_method=options.get("init_method") not in (None, "env://"), **placement)
+        launch = Launch("cm.spawn", self._nodes.topology(0), Torchrun.backends)
+        self.backend = registry.choose(registry.canonical(backend), launch)[0]
+        self.size = nproc
+        self.is_closed = False
+        self._ranks: list[_Rank] = []
+        self._processes: Processes | None = None
+        try:
+            self._start(options, env or {})
+        except BaseException:
+            self.close(grace=0)
+            raise
+
+    def __enter__(self) -> "RankPool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def run(self, function: Callable[..., Any], *args: Any, timeout: float = math.inf, last: bool = False) -> list[Any]:
+        """Call `function(*args)` on every rank, and return the results by local rank. With `last`, the ranks then exit.
+
+        If a rank fails, the pool is closed, and a `PeerError` carries the traceback of the one that failed first.
+        """
+        if self.is_closed:
+            raise PeerError("this pool's ranks have ended")
+        job = pack_job((function, args, last))
+        try:
+            for rank in self._ranks:
+                with contextlib.suppress(ConnectionError):  # `_collect` finds it dead.
+                    rank.pipe.send_bytes(job)
+            return [cloudpickle.loads(result) for result in self._collect(timeout)]
+        except BaseException:
+            self.close(grace=_FAILURE_SECONDS)
+            raise
+
+    def send_signal(self, number: int) -> None:
+        """Send a signal to each process that holds a rank."""
+        for process in {rank.process for rank in self._ranks}:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def close(self, grace: float = _EXIT_SECONDS) -> None:
+        """End the ranks, by force after `grace` seconds."""
+        if not self.is_closed:
+            self.is_closed = True
+            for rank in self._ranks:
+                rank.pipe.close()
+            if self._processes:
+                self._processes.end(grace, [rank.process for rank in self._ranks])
+
+    def _start(self, options: dict[str, Any], env: dict[str, str]) -> None:
+        cls = registry.load(self.backend)
+        # Both lie in folders that only this user can enter.
+        with (
+            tempfile.TemporaryDirectory(prefix="compmodel-") as folder,
+            connection.Listener(backlog=self.size) as listener,
+        ):
+            setup = Path(folder, "setup")
+            setup.write_bytes(pack_job((listener.address, sys.argv, self.backend, cls, options)))
+            worker = [sys.executable, "-m", "compmodel.runtime.worker", str(setup), str(os.getpid())]
+            self._processes = Processes(cls, worker, self._nodes, env)
+            self._accept(listener, self._processes)
+        for rank, topology in zip(self._ranks, self._collect(math.inf), strict=True):
+            rank.topology = topology
+            if topology.world_size != self.size * self._nodes.nnodes:
+                raise SetupError(
+                    f"the {self.backend} backend made a job of {topology.world_size}, not of {self.size} ranks"
+                )
+        self._ranks.sort(key=lambda rank: rank.topology.rank if rank.topology else 0)
+
+    def _accept(self, listener: connection.Listener, processes: Processes) -> None:
+        # `accept` has no timeout, and a rank may die before it connects.
+        pipes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        wanted = threading.Event()
+        wanted.set()
+
+        def accept() -> None:
+            while wanted.is_set():
+                pipes.put(listener.accept())
+
+        thread = threading.Thread(target=accept, name="compmodel-accept", daemon=True)
+        thread.start()
+        try:
+            while len(self._ranks) < self.size:
+                try:
+                    pipe = pipes.get(timeout=limits.CHECK_SECONDS)
+                    self._ranks.append(_Rank(pipe, psutil.Process(pipe.recv())))
+                except queue.Empty:
+                    if codes := [code for process in processes.started if (code := process.poll()) is not None]:
+                        raise PeerError(
+                            f"a rank {describe_exit(codes[0])} before it started. Its output says why."
+                        ) from None
+        finally:
+            wanted.clear()
+            connection.Client(listener.address).close()  # Ends the last `accept`.
+            thread.join()
+            while not pipes.empty():
+                pipes.get().close()
+
+    def _collect(self, timeout: float) -> list[Any]:
+        """One answer from each rank."""
+        answers: dict[_Rank, Any] = {}
+        failures: dict[_Rank, Failure] = {}
+        deadline = time.monotonic() + timeout
+        while (waiting := [rank for rank in self._ranks if rank not in answers]) and time.monotonic() < deadline:
+            ready = connection.wait([rank.pipe for rank in waiting], limits.CHECK_SECONDS)
+            for rank in waiting:
+                # A dead rank's pipe stays open if it had forked workers.
+                if rank.pipe in ready or (not ready and not is_alive(rank.process)):
+                    answer = answers[rank] = self._answer(rank)
+                    if isinstance(answer, Failure):
+                        failures[rank] = answer
+                        deadline = min(deadline, time.monotonic() + _FAILURE_SECONDS)
+        if failures:
+            first = min(failures, key=failures.__getitem__)
+            raise PeerError(f"{self._name([first])} {failures[first].text}") from failures[first].error()
+        if waiting:
+            raise CollectiveTimeout(f"{self._name(waiting)} did not return within {timeout:g} s")
+        return [answers[rank] for rank in self._ranks]
+
+    def _answer(self, rank: _Rank) -> Any:
+        with contextlib.suppress(EOFError, OSError):
+            if rank.pipe.poll():
+                answer = rank.pipe.recv()
+                if isinstance(answer, Failure):
+                    answer.text = f"raised:\n{answer.text}"
+                return answer
+        died_at, code = time.monotonic(), None
+        for process in self._processes.started if self._processes else ():
+            if process.pid == rank.process.pid:
+                code = process.wait()
+        return Failure(False, died_at, describe_exit(code))
+
+    def _name(self, ranks: list[_Rank]) -> str:
+        known = [rank.topology.rank for rank in ranks if rank.topology]
+        return name_ranks(known) if known else "a starting rank"

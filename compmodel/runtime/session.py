@@ -1,0 +1,202 @@
+"""This rank's membership of a job, from its start, explicit or implicit, to its end."""
+
+import atexit
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from compmodel import limits
+from compmodel.collectives.calls import check_timeout
+from compmodel.collectives.group import IN_FORKED_PROCESS, Group
+from compmodel.errors import SetupError, UsageError
+from compmodel.model import ComputationModel
+from compmodel.reporting import call_site
+from compmodel.runtime import launchers, registry
+from compmodel.topology import Launch, Topology
+
+_LAUNCH_OPTIONS = ("rank", "world_size", "local_rank", "init_method")
+
+
+class Session:
+    """A started backend, with the groups made on it."""
+
+    def __init__(self, name: str, reason: str, launch: Launch, model: ComputationModel, timeout: float) -> None:
+        self.name, self.reason, self.launch, self.model = name, reason, launch, model
+        self.is_explicit = False
+        self.pid = os.getpid()
+        self.world = Group(range(model.topology.world_size), model.topology.rank, model, timeout)
+        self.groups: dict[tuple[int, ...], Group] = {self.world.ranks: self.world}
+        self._models = [model]
+
+    @property
+    def is_provisional(self) -> bool:
+        """A rank that only seemed to be alone may yet make a process group, and must then join that."""
+        return not self.is_explicit and self.launch is launchers.NO_LAUNCHER
+
+    def add_group(self, ranks: tuple[int, ...], timeout: float) -> Group:
+        """Make a group that every rank has agreed on."""
+        model = self.model.subgroup(ranks)
+        group = self.groups[ranks] = Group(ranks, self.model.topology.rank, model, self.world.timeout)
+        if model is not None:
+            self._models.append(model)
+            group.join(timeout)
+        return group
+
+    def close(self, failure: str | None) -> None:
+        """Leave every group, then release the backend."""
+        _sessions.discard(self)
+        for group in reversed(self.groups.values()):
+            group.close(failure)
+        for model in reversed(self._models):
+            model.close(failure is not None)
+
+
+class _Current(threading.local):
+    """The class's attributes are the process's. Ranks that are threads hide them with their own."""
+
+    session: Session | None = None
+    world: Group | None = None
+    """The session's world, if a call may use it without further checks."""
+
+
+current = _Current()
+_sessions: set[Session] = set()
+_starting = threading.Lock()
+# In a forked child: the launch that the parent had, and whether it had a session.
+_inherited: tuple[Launch | None, bool] = (None, False)
+
+
+def initialize(backend: str = "auto", *, timeout: float = limits.DEFAULT_TIMEOUT, **backend_options: Any) -> None:
+    """Join the job on a backend, and create torch's default process group if the backend has one.
+
+    This is optional: the first collective joins by itself. `timeout` is how many seconds a call waits for a late rank.
+    Without a launcher, pass `rank=`, `world_size=` and `init_method=`. Other options go to the backend.
+    """
+    name, seconds = registry.canonical(backend), check_timeout(timeout)
+    session = active()
+    if session and (session.pid != os.getpid() or session.is_provisional or name not in (registry.AUTO, session.name)):
+        if session.is_explicit and session.pid == os.getpid():
+            raise SetupError(
+                f"compmodel is already running on {session.name}. Call cm.finalize() before starting {name}."
+            )
+        finalize()
+        session = None
+    session = session or _start(name, seconds, seconds, backend_options, explicit=True)
+    session.is_explicit = True
+    for group in session.groups.values():
+        group.timeout = seconds
+    _publish(session)
+    if session.model.device.type == "cuda":
+        torch.cuda.set_device(session.model.device)
+    session.model.start_process_group()
+
+
+def finalize() -> None:
+    """End what compmodel started, without waiting for the other ranks. This also runs at exit."""
+    end(None)
+
+
+def end(failure: str | None) -> None:
+    """`finalize`, with the traceback that ends this rank, if one does."""
+    if session := current.session:
+        holder = current if "session" in vars(current) else _Current
+        holder.session = holder.world = None
+        if session.pid == os.getpid():
+            session.close(failure)
+
+
+def describe_failure(error: BaseException | None) -> str | None:
+    """What `end` should tell the other ranks of an exception."""
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return None
+    return "".join(traceback.format_exception(error))
+
+
+def active() -> Session | None:
+    """The session, unless it is a lone one that a process group or a launcher has since overtaken."""
+    session = current.session
+    if session and session.is_provisional and launchers.detect() is not launchers.NO_LAUNCHER:
+        finalize()
+        return None
+    return session
+
+
+def joined(timeout: Any = None) -> Session:
+    """The session, which is started if there is none. `timeout` is that of the call that needs it."""
+    session = active()
+    if session and session.pid == os.getpid():
+        return session
+    patience = limits.DEFAULT_TIMEOUT
+    with contextlib.suppress(ValueError):  # The call itself reports a bad one.
+        patience = check_timeout(timeout)
+    return _start(registry.AUTO, patience, limits.DEFAULT_TIMEOUT, {}, explicit=False)
+
+
+def _start(name: str, patience: float, timeout: float, options: dict[str, Any], explicit: bool) -> Session:
+    launch = launchers.from_arguments(*(options.pop(option, None) for option in _LAUNCH_OPTIONS))
+    inherited, had_session = _inherited
+    is_copy = launch == inherited and (launch.topology.world_size > 1 or (had_session and not explicit))
+    if is_copy or get_worker_info() is not None:
+        raise UsageError(f"rank {launch.topology.rank}, at {call_site()}: {IN_FORKED_PROCESS}")
+    name, reason = registry.choose(name, launch)
+    cls = registry.load(name)
+    lock = threading.Lock() if cls.ranks_are_threads else _starting
+    if not lock.acquire(False):
+        raise UsageError(
+            f"at {call_site()}: another thread, or the code beneath this signal handler, is starting compmodel"
+        )
+    try:
+        session = Session(name, reason, launch, cls(launch, patience, **options), timeout)
+        try:
+            session.world.join(patience)
+        except BaseException:
+            session.close(None)
+            raise
+        model = session.model
+        model.topology = model.topology.completed_by(Topology.of_hosts(model.topology.rank, session.world.hosts))
+        _sessions.add(session)
+        _publish(session)
+        return session
+    finally:
+        lock.release()
+
+
+def _publish(session: Session) -> None:
+    holder = current if session.model.ranks_are_threads else _Current
+    holder.session, holder.world = session, None if session.is_provisional else session.world
+
+
+@atexit.register
+def _end_at_exit() -> None:
+    # `atexit` is not told the exit code, but an uncaught exception leaves this trace.
+    failure = describe_failure(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    for session in list(_sessions):
+        session.close(failure)
+
+
+def _after_fork() -> None:
+    global _inherited, _starting
+    groups: Sequence[Group] = [group for session in _sessions for group in session.groups.values()]
+    for group in groups:
+        group.disown()
+    # A backend's destructor would join threads that were not forked, and close connections that the parent needs.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_sessions)))
+    launch = next((session.launch for session in _sessions), None)
+    with contextlib.suppress(Exception):
+        launch = launchers.detect()
+    _inherited, _starting = (launch, bool(_sessions)), threading.Lock()
+    _sessions.clear()
+    _Current.world = None
+    vars(current).pop("world", None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,80 @@
+"""The program of a spawned process: join the job, then run what the parent sends."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import psutil
+
+from compmodel import limits
+from compmodel.runtime import getters, registry, session
+from compmodel.runtime.jobs import Failure, unpack_job
+from compmodel.transport.roll import is_alive
+
+
+def main(setup_file: str, parent_pid: str) -> None:
+    """Serve as each of the ranks that this process holds."""
+    threading.Thread(target=_end_with, args=(int(parent_pid),), name="compmodel-lifeline", daemon=True).start()
+    address, sys.argv, name, cls, options = unpack_job(Path(setup_file).read_bytes())
+    registry.register_backend(name, cls)
+    cls.run_ranks(lambda: _serve(address, name, options))
+
+
+def _serve(address: str, backend: str, options: dict[str, Any]) -> None:
+    with Client(address) as parent:
+        parent.send(os.getpid())
+        try:
+            session.initialize(backend, **options)
+            parent.send(getters.topology())
+            while _run_next(parent):
+                pass
+        except BaseException as error:
+            failure = Failure.of(error)
+            # The parent hears first, so that it blames this rank and not those that fail because of it.
+            parent.send(failure)
+            _flush()
+            session.end(failure.text)
+            raise SystemExit(1) from None
+        session.finalize()
+
+
+def _run_next(parent: "Connection[Any, Any]") -> bool:
+    try:
+        function, arguments, is_last = unpack_job(parent.recv_bytes())
+    except EOFError:
+        return False
+    try:
+        result = function(*arguments)
+    except SystemExit as request:
+        if request.code:
+            raise
+        result = None
+    _flush()
+    parent.send(cloudpickle.dumps(result))
+    return not is_last
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def _end_with(parent_pid: int) -> None:
+    """No rank outlives the parent, even one that was killed."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(parent_pid)
+        while is_alive(parent):
+            time.sleep(2 * limits.CHECK_SECONDS)
+    for process in (*psutil.Process().children(recursive=True), psutil.Process()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Tools for tensors: ragged batches, casts and JSON messages."""

@@ -1,0 +1,43 @@
+"""Where a rank stands in its job, and who started it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A rank's place in the job. A field is `None` where the launcher does not say."""
+
+    rank: int
+    world_size: int
+    local_rank: int | None = None
+    nproc_per_node: int | None = None
+    nnodes: int | None = None
+    node_rank: int | None = None
+
+    @classmethod
+    def of_hosts(cls, rank: int, hosts: Sequence[object]) -> "Topology":
+        """The topology that follows from each rank's host."""
+        host, nodes = hosts[rank], list(dict.fromkeys(hosts))
+        return cls(rank, len(hosts), hosts[:rank].count(host), hosts.count(host), len(nodes), nodes.index(host))
+
+    def completed_by(self, other: "Topology") -> "Topology":
+        """This topology, with its unknown fields taken from `other`."""
+        return replace(self, **{f.name: getattr(other, f.name) for f in fields(self) if getattr(self, f.name) is None})
+
+
+ALONE = Topology.of_hosts(0, ["this host"])
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the launcher told this rank."""
+
+    launcher: str
+    topology: Topology
+    backends: tuple[str, ...]
+    """The backends that `auto` tries under this launcher, best first."""
+    address: str | None = None
+    """Where the ranks meet, as a `tcp://` or `file://` URL, if that is known."""
+    missing: str = "MASTER_ADDR"
+    """The variable that would have given the address."""

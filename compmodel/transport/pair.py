@@ -1,0 +1,51 @@
+"""Two ranks as a model of their own, so that `send` and `recv` are a broadcast in a group of two."""
+
+from collections.abc import Sequence
+
+import torch
+
+from compmodel.model import ComputationModel, PeerLost
+from compmodel.topology import Topology
+
+
+class PairModel(ComputationModel):
+    """The primitives of this rank and `peer`, built on the point-to-point calls of `parent`."""
+
+    def __init__(self, parent: ComputationModel, peer: int) -> None:
+        self.topology = Topology(int(parent.topology.rank > peer), 2)
+        self.direct_device = parent.direct_device
+        self.ranks_are_threads = parent.ranks_are_threads
+        self._parent = parent
+        self._peer = peer
+
+    @property
+    def device(self) -> torch.device:
+        return self._parent.device
+
+    def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
+        """Only frames are reduced in a pair, so `op` is always `max`."""
+        theirs = torch.empty_like(tensor) if self.topology.rank == 0 else tensor
+        self.broadcast(theirs, 1)
+        torch.maximum(tensor, theirs, out=tensor)
+        self.broadcast(tensor, 0)
+
+    def broadcast(self, tensor: torch.Tensor, src: int) -> None:
+        try:
+            (self._parent.send if src == self.topology.rank else self._parent.recv)(tensor, self._peer)
+        except PeerLost as error:
+            raise PeerLost(1 - self.topology.rank) from error
+
+    def all_gather(self, tensors: Sequence[torch.Tensor]) -> None:
+        for src, tensor in enumerate(tensors):
+            if len(tensor):
+                self.broadcast(tensor, src)
+
+    def interrupt(self) -> None:
+        self._parent.interrupt()
+
+    def post_note(self, note: bytes) -> None:
+        self._parent.post_note(note)
+
+    def read_notes(self) -> dict[int, bytes] | None:
+        notes = self._parent.read_notes()
+        return None if notes is None else {1 - self.topology.rank: notes.get(self._peer, b"")}

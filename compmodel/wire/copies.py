@@ -1,0 +1,37 @@
+"""Copies of a value on its own rank, made by the code that would send it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from compmodel.wire.decoder import assemble, decode
+from compmodel.wire.encoder import Encoder
+from compmodel.wire.manifest import UNTIED
+from compmodel.wire.messages import Parcel
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that later changes to `value` do not reach. Its tensors stay in the autograd graph."""
+    return _remade(value, lambda array: array.copy("K") if isinstance(array, np.ndarray) else array.clone(), True)
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """`value` itself if its tensors are all on `device`, or else a copy in which they are."""
+    return _remade(value, lambda array: array if isinstance(array, np.ndarray) or array.is_meta else array.to(device))
+
+
+def _remade(value: Any, change: Callable[[Any], Any], always: bool = False) -> Any:
+    message, attachments = Encoder().encode(value, inline=False)
+    if attachments is None:
+        return decode(message) if always else value
+    parcel = Parcel(message)
+    arrays: list[Any] = []
+    for entry, array in zip(parcel.entries, attachments.arrays, strict=True):
+        stays_tied = entry.tie != UNTIED and not entry.requires_grad
+        arrays.append(arrays[entry.tie].detach() if stays_tied else change(array))
+    untouched = all(
+        new is old or e.tie != UNTIED for new, old, e in zip(arrays, attachments.arrays, parcel.entries, strict=True)
+    )
+    return value if untouched and not always else assemble(parcel.skeleton, arrays)

@@ -1,0 +1,32 @@
+"""Makes room on this rank for the buffers that a manifest announces."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from compmodel.wire.manifest import UNTIED, Entry
+from compmodel.wire.memory import CPU, NO_BYTES, allocate, permuted
+
+Placement = Callable[[str], torch.device]
+"""Gives this rank's device for a kind of device."""
+
+
+def land(entries: Iterable[Entry], arrays: list[Any], place: Placement, device: torch.device | None) -> list[Any]:
+    """Allocate each entry, on `device` if given, and add it to `arrays`. Returns where each one's bytes go."""
+    sinks: list[Any] = []
+    for dtype, shape, kind, requires_grad, tie, order, nbytes in entries:
+        if tie != UNTIED:
+            array = arrays[tie].detach()
+        elif kind == "cpu":
+            array = allocate(dtype, shape, device or CPU, order)
+        else:  # A meta tensor has no data to put on another device.
+            array = allocate(dtype, shape, device if device and kind != "meta" else place(kind), order)
+        arrays.append(array)
+        if not nbytes:
+            sinks.append(NO_BYTES)
+        else:
+            sinks.append(permuted(array, order) if order else array)
+        if requires_grad:
+            array.requires_grad_()
+    return sinks

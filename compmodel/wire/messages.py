@@ -1,0 +1,49 @@
+"""The layout of a message. Its first byte is its kind.
+
+| kind       | what follows                                                                      |
+|------------|-----------------------------------------------------------------------------------|
+| `NUMBER`   | `f` and a float64, or `i` and an int64                                            |
+| `TEXT`     | UTF-8, lone surrogates included                                                   |
+| `PATH`     | the same                                                                          |
+| `PICKLE`   | the rest of a pickle, whose own first byte this is                                |
+| `TENSOR`   | a parcel: the header below, a manifest, a skeleton, and perhaps the buffers' data |
+| `PART`     | a parcel that holds a part of a long skeleton; more follow, the last a `TENSOR`   |
+| `TEXT_PART`| a part of a long string; more follow, the last a `TEXT`                           |
+
+The skeleton is a pickle in which each buffer is a number. A bare tensor has no skeleton.
+"""
+
+import struct
+
+from compmodel.wire.manifest import read_manifest
+from compmodel.wire.placeholders import NUMBER, PATH, TENSOR, TEXT
+
+__all__ = ["NUMBER", "PATH", "TENSOR", "TEXT"]
+
+PART, TEXT_PART, PICKLE = 4, 5, 0x80
+FLOAT, INTEGER = struct.Struct("<Bcd"), struct.Struct("<Bcq")
+# Kind, whether the data is inline, and the lengths of the manifest and the skeleton.
+PARCEL_HEADER = struct.Struct("<B?QQ")
+
+Message = bytes | memoryview
+
+
+class Parcel:
+    """A message with buffers, taken apart."""
+
+    __slots__ = ("data", "entries", "is_last", "nbytes", "skeleton")
+
+    def __init__(self, message: Message) -> None:
+        if len(message) < PARCEL_HEADER.size:
+            raise ValueError("a message is cut short")
+        kind, inline, manifest_size, skeleton_size = PARCEL_HEADER.unpack_from(message)
+        skeleton_start = PARCEL_HEADER.size + manifest_size
+        data_start = skeleton_start + skeleton_size
+        self.is_last = kind != PART
+        self.entries = read_manifest(bytes(message[PARCEL_HEADER.size : skeleton_start]))
+        self.nbytes = sum([entry.nbytes for entry in self.entries])
+        if len(message) != data_start + inline * self.nbytes:
+            raise ValueError("a message is not as long as its manifest says")
+        view = memoryview(message)
+        self.skeleton = view[skeleton_start:data_start]
+        self.data = view[data_start:] if inline else None

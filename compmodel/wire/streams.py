@@ -1,0 +1,109 @@
+"""A list of buffers, read or written as one run of bytes, a bounded piece at a time."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+
+from compmodel.wire.dtypes import Array
+from compmodel.wire.memory import CPU, allocate, blocks, bytes_of, copy_into
+
+# A memoryview on the host, or a flat uint8 tensor on a device. Both have a length, slices and slice assignment.
+Span: TypeAlias = Any
+
+
+def span_of(array: Array, device: torch.device | None) -> Span | None:
+    """The bytes of `array` on the host (`device=None`) or on `device`, if they can be had without a copy."""
+    if device is None:
+        return bytes_of(array)
+    assert isinstance(array, torch.Tensor)
+    if array.device == device and array.is_contiguous() and not array.is_conj() and not array.is_neg():
+        return array.detach().as_strided((array.numel(),), (1,)).view(torch.uint8)
+    return None
+
+
+class Stream:
+    """Hands out the bytes of `buffers` in order. A buffer that is strided or elsewhere passes through a small copy."""
+
+    def __init__(
+        self, buffers: Iterable[Array | memoryview], *, writing: bool = False, device: torch.device | None = None
+    ) -> None:
+        self._writing = writing
+        self._device = device
+        self._copies: list[tuple[Array, Array]] = []
+        self._spans = self._open(iter(buffers))
+        self._rest: Span = b""
+
+    def take(self, size: int) -> list[Span]:
+        """The next `size` bytes. They are to be read, or written, before the next call."""
+        if self._copies:
+            self._settle(keep=1 if len(self._rest) else 0)
+        spans, span = [], self._rest
+        while (length := len(span)) < size:
+            if length:
+                spans.append(span)
+                size -= length
+            span = next(self._spans)
+        if size:
+            spans.append(span[:size])
+        self._rest = span[size:]
+        return spans
+
+    def close(self) -> None:
+        """Finish the last write."""
+        self._settle(keep=0)
+
+    def _settle(self, keep: int) -> None:
+        while len(self._copies) > keep:
+            block, copy = self._copies.pop(0)
+            if self._writing:
+                copy_into(block, copy)
+
+    def _open(self, buffers: Iterator[Array | memoryview]) -> Iterator[Span]:
+        for buffer in buffers:
+            if type(buffer) is memoryview:
+                yield buffer
+            elif (span := span_of(buffer, self._device)) is not None:
+                yield span
+            else:
+                yield from map(self._stage, blocks(buffer))
+
+    def _stage(self, block: Array) -> Span:
+        copy = allocate(block.dtype, block.shape, self._device or CPU)
+        if not self._writing:
+            copy_into(copy, block)
+        self._copies.append((block, copy))
+        return span_of(copy, self._device)
+
+
+def pack(spans: Iterable[Span], into: Span, start: int = 0) -> None:
+    """Copy `spans` one after another into `into`, from `start`."""
+    for span in spans:
+        end = start + len(span)
+        into[start:end] = span
+        start = end
+
+
+def unpack(data: Span, spans: Iterable[Span]) -> None:
+    """Fill `spans` one after another from `data`."""
+    start = 0
+    for span in spans:
+        end = start + len(span)
+        span[:] = data[start:end]
+        start = end
+
+
+def joined(buffers: list[Any], size: int) -> bytes:
+    """All `size` bytes of small `buffers`."""
+    for buffer in buffers:
+        if type(buffer) is not memoryview:
+            stream = Stream(buffers)  # It owns the copies until they are joined.
+            return b"".join(stream.take(size))
+    return b"".join(buffers)
+
+
+def fill(buffers: Iterable[Any], data: memoryview) -> None:
+    """Write all of `data` into `buffers`."""
+    stream = Stream(buffers, writing=True)
+    unpack(data, stream.take(len(data)))
+    stream.close()

@@ -1,0 +1,1 @@
+"""Named state that ranks keep in step, and formulas over it."""

@@ -1,0 +1,50 @@
+"""Fixtures that the whole suite shares.
+
+`COMPMODEL_TEST_BACKEND` runs the suite's `job`, `pair` and `trio` on another backend than gloo.
+"""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import BACKEND, restore_limits, shrink_limits
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("PJRT_DEVICE", "CPU")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+TRANSPORTS = ["shm", "backend"]
+
+
+def _started(rank_pools, size, transport):
+    ranks = rank_pools(size, BACKEND)
+    transport, _, tiny = transport.partition("-")
+    ranks.run(shrink_limits if tiny else restore_limits)
+    ranks.restart(shared_memory=transport == "shm", timeout=60)
+    return ranks
+
+
+@pytest.fixture(
+    params=["1-shm", "2-shm", "2-backend", "3-shm", "3-backend", "2-shm-tiny", "3-shm-tiny", "3-backend-tiny"]
+)
+def job(request, rank_pools):
+    """1, 2 and 3 ranks, with shared memory on and off. With tiny thresholds, small values take the chunked paths."""
+    size, _, transport = request.param.partition("-")
+    return _started(rank_pools, int(size), transport)
+
+
+@pytest.fixture(params=TRANSPORTS)
+def pair(request, rank_pools):
+    """Two ranks, with shared memory on and off."""
+    return _started(rank_pools, 2, request.param)
+
+
+@pytest.fixture(params=TRANSPORTS)
+def trio(request, rank_pools):
+    """Three ranks, with shared memory on and off."""
+    return _started(rank_pools, 3, request.param)

@@ -1,0 +1,71 @@
+"""What tests share: shrinking the thresholds, and running real programs under real launchers."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+
+from compmodel import limits
+
+BACKEND = os.environ.get("COMPMODEL_TEST_BACKEND", "gloo")
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+
+_USUAL = {name: value for name, value in vars(limits).items() if name.isupper()}
+_TINY = {"INLINE_BYTES": 48, "SLOT_BYTES": 512, "FRAME_BYTES": 160, "CHUNK_BYTES": 4096, "STAGE_BYTES": 200}
+
+
+def shrink_limits():
+    vars(limits).update(_TINY)
+
+
+def restore_limits():
+    vars(limits).update(_USUAL)
+
+
+def torchrun(nproc, *options):
+    """The start of a command that runs a script under torchrun, on loopback."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={nproc}", *options]
+
+
+def mpiexec(nproc):
+    return [str(BIN / "mpiexec"), "-n", str(nproc), sys.executable]
+
+
+def horovodrun(nproc):
+    hosts = ["-H", f"localhost:{nproc}", "--network-interface", "lo"]
+    return [str(BIN / "horovodrun"), "--gloo", "-np", str(nproc), *hosts, sys.executable]
+
+
+def write_script(folder, source, name="script.py"):
+    path = Path(folder, name)
+    path.write_text(textwrap.dedent(source))
+    return str(path)
+
+
+@contextlib.contextmanager
+def started(command, env=None, **options):
+    """A running command whose output is one text pipe. All that it started is ended afterwards."""
+    environment = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **(env or {})}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(list(map(str, command)), env=environment, **{**pipes, **options}) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for member in (*psutil.Process(process.pid).children(recursive=True), process):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        member.kill()
+
+
+def run(command, env=None, timeout=180, check=True, **options):
+    """Run a command to its end. Returns its output or, with `check=False`, its exit code and its output."""
+    with started(command, env, **options) as process:
+        output, _ = process.communicate(timeout=timeout)
+    assert not check or process.returncode == 0, output
+    return output if check else (process.returncode, output)
