@@ -281,9 +281,7 @@ def barrier(*, async_op: Literal[False] = False, **options: Unpack[_Options]) ->
 @overload
 def barrier(*, async_op: Literal[True], **options: Unpack[_Options]) -> Future[None]: ...
 # fmt: on
-def barrier(
-    *, group: Group | None = None, tag: Tag = None, timeout: Timeout = None, async_op: bool = False
-) -> Any:
+def barrier(*, group: Group | None = None, tag: Tag = None, timeout: Timeout = None, async_op: bool = False) -> Any:
     """Wait until every member has arrived. It does not wait for a GPU's queued work."""
     members = (group is None and current.world) or _group(group, timeout)
     return members.run(_gather.barrier, ("barrier", tag), None, None, timeout, async_op)
@@ -349,7 +347,11 @@ def new_group(ranks: Iterable[int], *, timeout: Timeout = None) -> Group:
     def make(channel: Channel, value: None, device: None) -> Group:
         channel.agree(b"")
         if members not in session.groups:
-            session.add_group(members, channel.transport.timeout)
+            try:
+                session.add_group(members, channel.transport.timeout)
+            except NotSupportedError:  # Raised on every rank alike.
+                channel.settled = True
+                raise
             channel.agree(b"")  # No rank leaves, perhaps with the store, while the members are still connecting.
         return session.groups[members]
 

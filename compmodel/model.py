@@ -1,5 +1,6 @@
 """`ComputationModel`: what a backend gives, which is a topology and a few primitives on flat tensors."""
 
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from compmodel.wire.frames import LEAST
 from compmodel.wire.memory import CPU
 
 _HEADER_CELLS = 512
+_yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 class PeerLost(ConnectionError):
@@ -38,6 +40,8 @@ class ComputationModel(ABC):
     """Whether several ranks live in this process, one on each thread."""
     direct_device: torch.device | None = None
     """A device whose tensors the primitives take as they are. Other tensors are staged through the host."""
+    notes_are_cheap: bool = False
+    """Whether `read_notes` is local and quick, so that it may be called several times a second."""
     interrupted: bool = False
 
     def __init__(self, launch: Launch, timeout: float) -> None:
@@ -134,8 +138,10 @@ class ComputationModel(ABC):
         while not done():
             if self.interrupted:
                 raise InterruptedError("the wait was interrupted")
-            if (waited := time.perf_counter() - start) > 2e-4:
-                time.sleep(min(waited / 50, 5e-3) if waited > 5e-3 else 0)
+            if (waited := time.perf_counter() - start) > 5e-3:
+                time.sleep(min(waited / 50, 5e-3))
+            elif waited > 1e-4:
+                _yield_core()
 
     def post_note(self, note: bytes) -> None:  # noqa: B027 (optional)
         """Replace the note that this rank leaves for the others. May be called from another thread, during a wait."""
@@ -158,7 +164,7 @@ class ComputationModel(ABC):
 
     @classmethod
     def run_ranks(cls, rank_main: Callable[[], None]) -> None:
-        """Inside a worker of `cm.spawn`: call `rank_main` once for each rank that it holds."""
+        """Inside a worker of `cm.spawn`: call `rank_main`, which can be pickled, once for each rank that it holds."""
         rank_main()
 
     # The wire's vocabulary.

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
+from compmodel.errors import SetupError
+
 
 @dataclass(frozen=True)
 class Topology:
@@ -41,3 +43,14 @@ class Launch:
     """Where the ranks meet, as a `tcp://` or `file://` URL, if that is known."""
     missing: str = "MASTER_ADDR"
     """The variable that would have given the address."""
+
+    def confirmed(self, library: str, rank: int, size: int, its_launcher: str) -> Topology:
+        """The topology of a backend whose library numbers the ranks itself. It may not leave a launched rank alone."""
+        if (rank, size) == (self.topology.rank, self.topology.world_size):
+            return self.topology
+        if size < self.topology.world_size:
+            raise SetupError(
+                f"{self.launcher} started {self.topology.world_size} ranks, but {library} sees {size}. "
+                f"Start the job with {its_launcher}, or use another backend."
+            )
+        return Topology(rank, size)

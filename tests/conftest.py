@@ -21,6 +21,25 @@ settings.load_profile("seeded")
 TRANSPORTS = ["shm", "backend"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--must-run", action="store_true", help="fail if every selected test was skipped")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A backend's own tests run with that backend's target, in its environment."""
+    others = {"mpi", "horovod", "xla"} - {BACKEND}
+    foreign = [item for item in items if others & {marker.name for marker in item.iter_markers()}]
+    config.hook.pytest_deselected(items=foreign)
+    items[:] = [item for item in items if item not in foreign]
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--must-run") and not reporter.stats.get("passed"):
+        reporter.write_line("no test ran to its end", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 def _started(rank_pools, size, transport):
     ranks = rank_pools(size, BACKEND)
     transport, _, tiny = transport.partition("-")

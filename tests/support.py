@@ -69,3 +69,8 @@ def run(command, env=None, timeout=180, check=True, **options):
         output, _ = process.communicate(timeout=timeout)
     assert not check or process.returncode == 0, output
     return output if check else (process.returncode, output)
+
+
+def leftovers():
+    """compmodel's names in /dev/shm."""
+    return {path.name for path in Path("/dev/shm").glob("*compmodel*")}

@@ -30,16 +30,21 @@ def assert_same(channel: Channel, value: Any, device: None) -> None:
     """Raise on every rank unless all hold the same types and bits. The order of a mapping or set does not count."""
     try:
         channel.encoder.encode(value, inline=False)
-        account = {name_path(path): words for path, words in _facts(value, (), {})}
+        mine = account(value)
     except Exception as error:
         channel.refuse(error)
-    if channel.agree_on_layout(digest(channel.call.key, sorted(account.items())), b"") is not None:
+    if channel.agree_on_layout(digest(channel.call.key, sorted(mine.items())), b"") is not None:
         return
-    accounts = dict(zip(channel.ranks, all_gather(channel, account, None), strict=True))
+    accounts = dict(zip(channel.ranks, all_gather(channel, mine, None), strict=True))
     for name in {name: None for theirs in accounts.values() for name in theirs}:
         found = {rank: theirs.get(name, "nothing") for rank, theirs in accounts.items()}
         if len(set(found.values())) > 1:
             channel.disagree(Disagreement(name, found, "The value must be the same on every rank. Broadcast it."))
+
+
+def account(value: Any) -> dict[str, str]:
+    """Words for each place in a value. Two values have equal accounts exactly when they are the same."""
+    return {name_path(path): words for path, words in _facts(value, (), {})}
 
 
 def _facts(node: Any, path: Path, ancestors: dict[int, Path]) -> Iterator[Fact]:
@@ -83,7 +88,7 @@ def _children(node: Any) -> Iterator[tuple[object, Any]]:
 
 
 def _summary(node: Any) -> str:
-    return digest(sorted((name_path(path), words) for path, words in _facts(node, (), {}))).hex()
+    return digest(sorted(account(node).items())).hex()
 
 
 def _atom(value: Any) -> str:

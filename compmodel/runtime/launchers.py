@@ -224,7 +224,7 @@ def from_arguments(rank: int | None, world_size: int | None, local_rank: int | N
 
 def detect() -> Launch:
     """This rank's launch. A live runtime knows better than the environment."""
-    return _from_process_group() or _from_xla_runtime() or from_environment()
+    return _from_xla_runtime() or _from_process_group() or from_environment()
 
 
 def _from_process_group() -> Launch | None:

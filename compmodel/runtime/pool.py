@@ -76,7 +76,7 @@ class RankPool:
             for rank in self._ranks:
                 with contextlib.suppress(ConnectionError):  # `_collect` finds it dead.
                     rank.pipe.send_bytes(job)
-            return [cloudpickle.loads(result) for result in self._collect(timeout)]
+            return [cloudpickle.loads(result) for result in self._collect(self._ranks, timeout)]
         except BaseException:
             self.close(grace=_FAILURE_SECONDS)
             raise
@@ -101,29 +101,23 @@ class RankPool:
         # Both lie in folders that only this user can enter.
         with (
             tempfile.TemporaryDirectory(prefix="compmodel-") as folder,
-            connection.Listener(backlog=self.size) as listener,
+            connection.Listener(backlog=self.size + 1) as listener,
         ):
             setup = Path(folder, "setup")
             setup.write_bytes(pack_job((listener.address, sys.argv, self.backend, cls, options)))
             worker = [sys.executable, "-m", "compmodel.runtime.worker", str(setup), str(os.getpid())]
             self._processes = Processes(cls, worker, self._nodes, env)
             self._accept(listener, self._processes)
-        for rank, topology in zip(self._ranks, self._collect(math.inf), strict=True):
-            rank.topology = topology
-            if topology.world_size != self.size * self._nodes.nnodes:
-                raise SetupError(
-                    f"the {self.backend} backend made a job of {topology.world_size}, not of {self.size} ranks"
-                )
         self._ranks.sort(key=lambda rank: rank.topology.rank if rank.topology else 0)
 
     def _accept(self, listener: connection.Listener, processes: Processes) -> None:
+        """Wait until every rank has connected and joined the job."""
         # `accept` has no timeout, and a rank may die before it connects.
         pipes: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        wanted = threading.Event()
-        wanted.set()
+        done = threading.Event()
 
         def accept() -> None:
-            while wanted.is_set():
+            while not done.is_set():
                 pipes.put(listener.accept())
 
         thread = threading.Thread(target=accept, name="compmodel-accept", daemon=True)
@@ -134,23 +128,33 @@ class RankPool:
                     pipe = pipes.get(timeout=limits.CHECK_SECONDS)
                     self._ranks.append(_Rank(pipe, psutil.Process(pipe.recv())))
                 except queue.Empty:
+                    self._greet([rank for rank in self._ranks if rank.pipe.poll()])
                     if codes := [code for process in processes.started if (code := process.poll()) is not None]:
                         raise PeerError(
-                            f"a rank {describe_exit(codes[0])} before it started. Its output says why."
+                            f"a rank {describe_exit(codes[0])} as it started. Its output says why."
                         ) from None
+            self._greet([rank for rank in self._ranks if rank.topology is None])
         finally:
-            wanted.clear()
-            connection.Client(listener.address).close()  # Ends the last `accept`.
-            thread.join()
+            done.set()
+            with connection.Client(listener.address):  # Ends the last `accept`.
+                thread.join()
             while not pipes.empty():
                 pipes.get().close()
 
-    def _collect(self, timeout: float) -> list[Any]:
+    def _greet(self, ranks: list[_Rank]) -> None:
+        for rank, topology in zip(ranks, self._collect(ranks, math.inf), strict=True):
+            rank.topology = topology
+            if topology.world_size != (wanted := self.size * self._nodes.nnodes):
+                raise SetupError(
+                    f"the {self.backend} backend makes a job of {topology.world_size} here, not of {wanted}"
+                )
+
+    def _collect(self, ranks: list[_Rank], timeout: float) -> list[Any]:
         """One answer from each rank."""
         answers: dict[_Rank, Any] = {}
         failures: dict[_Rank, Failure] = {}
         deadline = time.monotonic() + timeout
-        while (waiting := [rank for rank in self._ranks if rank not in answers]) and time.monotonic() < deadline:
+        while (waiting := [rank for rank in ranks if rank not in answers]) and time.monotonic() < deadline:
             ready = connection.wait([rank.pipe for rank in waiting], limits.CHECK_SECONDS)
             for rank in waiting:
                 # A dead rank's pipe stays open if it had forked workers.
@@ -164,7 +168,7 @@ class RankPool:
             raise PeerError(f"{self._name([first])} {failures[first].text}") from failures[first].error()
         if waiting:
             raise CollectiveTimeout(f"{self._name(waiting)} did not return within {timeout:g} s")
-        return [answers[rank] for rank in self._ranks]
+        return [answers[rank] for rank in ranks]
 
     def _answer(self, rank: _Rank) -> Any:
         with contextlib.suppress(EOFError, OSError):

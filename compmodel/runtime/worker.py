@@ -1,6 +1,7 @@
 """The program of a spawned process: join the job, then run what the parent sends."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -21,12 +22,14 @@ from compmodel.transport.roll import is_alive
 def main(setup_file: str, parent_pid: str) -> None:
     """Serve as each of the ranks that this process holds."""
     threading.Thread(target=_end_with, args=(int(parent_pid),), name="compmodel-lifeline", daemon=True).start()
-    address, sys.argv, name, cls, options = unpack_job(Path(setup_file).read_bytes())
-    registry.register_backend(name, cls)
-    cls.run_ranks(lambda: _serve(address, name, options))
+    cls = unpack_job(Path(setup_file).read_bytes())[3]
+    # A backend may run its ranks in further processes, so each rank reads the setup for itself.
+    cls.run_ranks(functools.partial(_serve, setup_file))
 
 
-def _serve(address: str, backend: str, options: dict[str, Any]) -> None:
+def _serve(setup_file: str) -> None:
+    address, sys.argv, backend, cls, options = unpack_job(Path(setup_file).read_bytes())
+    registry.register_backend(backend, cls)
     with Client(address) as parent:
         parent.send(os.getpid())
         try:

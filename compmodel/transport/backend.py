@@ -33,6 +33,7 @@ class BackendTransport(ModelLane, Transport):
         self.part_bytes = limits.CHUNK_BYTES // 2
         if model.direct_device is not None:
             self.device_lane = ModelLane(model, self._call, model.direct_device)
+        self.notes_are_cheap = model.notes_are_cheap
         self._channel = channel
         self._frame = Frame(self.size)
         self._wait: tuple[float, int] | None = None
@@ -90,7 +91,11 @@ class BackendTransport(ModelLane, Transport):
     def _look(self, ctrl_c: bool) -> None:
         """On the watchdog's thread."""
         wait, seen, self._seen = self._wait, self._seen, self._wait
-        if wait is None or self.failure:
+        if self.failure:
+            return
+        if wait is None:
+            if self.notes_are_cheap:  # Notes that are messages would pile up at a rank that never has to wait.
+                self._notes()
             return
         if ctrl_c and wait[1] == threading.main_thread().ident:
             self._met_ctrl_c = wait
@@ -128,9 +133,12 @@ class BackendTransport(ModelLane, Transport):
             with contextlib.suppress(RuntimeError, OSError):
                 found.append(self._model.read_notes())
 
-        reader = threading.Thread(target=read, name="compmodel-notes", daemon=True)
-        reader.start()
-        reader.join(_INQUEST_SECONDS)
+        if self.notes_are_cheap:
+            read()
+        else:
+            reader = threading.Thread(target=read, name="compmodel-notes", daemon=True)
+            reader.start()
+            reader.join(_INQUEST_SECONDS)
         if not found or found[0] is None:
             return None
         notes = {peer: note for peer, data in found[0].items() if (note := Note.unpack(data))}

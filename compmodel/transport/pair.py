@@ -15,6 +15,7 @@ class PairModel(ComputationModel):
         self.topology = Topology(int(parent.topology.rank > peer), 2)
         self.direct_device = parent.direct_device
         self.ranks_are_threads = parent.ranks_are_threads
+        self.notes_are_cheap = parent.notes_are_cheap
         self._parent = parent
         self._peer = peer
 

@@ -86,7 +86,7 @@ class Roll:
         """Why `step` can never complete, if it cannot. A death comes first, as it may be what made others leave."""
         left = {peer: note for peer, note in notes.items() if note.state != "waiting" and peer != self.rank}
         if died := [peer for peer in dead if peer not in left]:
-            return PeerError(f"{self.name(died)} died, or exited without finalizing. Its own output may say why.")
+            return PeerError(f"{self.name(died)} died, or has exited. Its own output may say why.")
         missing = {peer: note for peer, note in left.items() if note.step < step}
         if finished := [peer for peer, note in missing.items() if note.state == "finished"]:
             return PeerError(

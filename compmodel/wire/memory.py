@@ -75,7 +75,8 @@ def permuted(array: Array, order: Sequence[int]) -> Array:
 
 def blocks(array: Any) -> Iterator[Any]:
     """Views that cover `array` in row-major order, each small enough to copy."""
-    if array.nbytes <= limits.STAGE_BYTES or not array.ndim:
+    # On a device that computes on demand, each slice would be a compilation.
+    if array.nbytes <= limits.STAGE_BYTES or not array.ndim or not (isinstance(array, np.ndarray) or address_of(array)):
         yield array
         return
     rows = limits.STAGE_BYTES // (array.nbytes // len(array))
@@ -88,5 +89,5 @@ def copy_into(destination: Any, source: Any) -> None:
     if isinstance(destination, np.ndarray):
         destination[...] = source
     else:
-        with torch.inference_mode(destination.is_inference()):
-            destination.detach().copy_(source.detach())
+        with torch.inference_mode(destination.is_inference()), torch.no_grad():
+            destination.copy_(source)

@@ -1,0 +1,87 @@
+# Every target makes the environment that it needs. Horovod's and XLA's are large, and are kept outside the checkout.
+PYTHON ?= python3
+VENV ?= .venv
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/compmodel
+RANKS ?= 2
+BIN := $(abspath $(VENV))/bin
+HOROVOD := $(CACHE)/horovod
+XLA := $(CACHE)/xla
+PACKAGE := pyproject.toml constraints.txt
+
+# Everything here runs on this host, and XLA on its CPU.
+export GLOO_SOCKET_IFNAME ?= lo
+export PJRT_DEVICE ?= CPU
+export OMP_NUM_THREADS ?= 1
+TORCHRUN := $(BIN)/torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 --nproc-per-node
+# The tests that a backend must pass. If all of them are skipped, that is a failure.
+backend_tests = COMPMODEL_TEST_BACKEND=$(1) $(2)/python -m pytest -m "every_backend or $(1)" --must-run
+
+.PHONY: demo test lint test-mpi test-horovod test-xla test-cuda test-all bench bench-backends soak horovod-env xla-env
+
+demo: $(VENV)/.demo
+	$(TORCHRUN) 2 examples/digits.py
+
+test: lint
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+test-mpi: $(VENV)/.dev
+	$(call backend_tests,mpi,$(BIN))
+
+test-horovod: horovod-env
+	$(call backend_tests,horovod,$(HOROVOD)/bin)
+
+test-xla: xla-env
+	$(call backend_tests,xla,$(XLA)/bin)
+
+# Runs in the Python that you name, which has your CUDA build of torch.
+test-cuda:
+	$(PYTHON) -m pip install --quiet --editable ".[test]"
+	$(PYTHON) -m pytest -m cuda --must-run
+
+test-all: test test-mpi test-horovod test-xla
+
+# Under mpiexec, so that mpi4py runs in the same processes as the others.
+bench: $(VENV)/.dev
+	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python benchmarks/run.py $(BENCH)
+ifndef BENCH
+	$(TORCHRUN) $(RANKS) benchmarks/training.py
+	$(TORCHRUN) $(RANKS) benchmarks/tools.py
+	$(MAKE) bench-backends
+endif
+
+bench-backends: $(VENV)/.dev horovod-env
+	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python benchmarks/backends.py
+	$(HOROVOD)/bin/horovodrun --gloo -np $(RANKS) -H localhost:$(RANKS) --network-interface lo \
+		$(HOROVOD)/bin/python benchmarks/backends.py
+
+soak: $(VENV)/.dev
+	COMPMODEL_SOAK=full $(BIN)/python -m pytest tests/test_soak.py tests/test_soak_faults.py --timeout=0 -s
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: $(PACKAGE) | $(VENV)/bin/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable . scikit-learn tqdm
+	touch $@
+
+$(VENV)/.dev: $(PACKAGE) | $(VENV)/bin/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# These two install every time, because another checkout may have used the environment since.
+horovod-env:
+	test -x $(HOROVOD)/bin/python || $(PYTHON) -m venv $(HOROVOD)
+	$(HOROVOD)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[test]" setuptools wheel
+	scripts/install-horovod.sh $(HOROVOD)/bin/python $(CACHE)/wheels
+
+xla-env:
+	test -x $(XLA)/bin/python || $(PYTHON) -m venv $(XLA)
+	grep -v '^torch==' constraints.txt > $(XLA)/constraints.txt
+	$(XLA)/bin/python -m pip install --quiet --constraint $(XLA)/constraints.txt --editable ".[test]" \
+		torch==2.9.0 torch-xla==2.9.0

@@ -1,0 +1,96 @@
+"""Horovod. It sees only int32 frames, bytes, and sums of four dtypes, so the dtypes that it refuses are exact too."""
+
+import copy
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compmodel.errors import NotSupportedError, SetupError
+from compmodel.model import ComputationModel
+from compmodel.topology import Launch, Topology
+
+from .programs import find_program
+
+_INSTALL = "Install it with: HOROVOD_WITH_PYTORCH=1 pip install --no-build-isolation horovod (see docs/backends.md)"
+
+
+class HorovodModel(ComputationModel):
+    """Groups are process sets. Horovod has no point-to-point calls."""
+
+    summable = frozenset({torch.int32, torch.int64, torch.float32, torch.float64})
+
+    def __init__(self, launch: Launch, timeout: float) -> None:
+        try:
+            hvd = self._hvd = importlib.import_module("horovod.torch")
+            self._is_owner = not hvd.is_initialized()
+        except (AttributeError, ImportError) as error:
+            raise SetupError(f"Horovod was not built for this torch ({error}). {_INSTALL}") from None
+        if self._is_owner:
+            hvd.init(process_sets="dynamic")
+        self.topology = launch.confirmed("Horovod", hvd.rank(), hvd.size(), "horovodrun")
+        self._set = hvd.global_process_set
+        self._world_ranks: Sequence[int] = range(hvd.size())
+
+    @classmethod
+    def obstacle(cls, launch: Launch | None = None) -> str | None:
+        return None if importlib.util.find_spec("horovod") else f"Horovod is not installed. {_INSTALL}"
+
+    @classmethod
+    def spawn_command(cls, worker: list[str], nproc: int) -> list[str]:
+        hosts = ["-H", f"localhost:{nproc}", "--network-interface", "lo"]
+        return [find_program("horovodrun", _INSTALL), "--gloo", "-np", str(nproc), *hosts, *worker]
+
+    def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
+        try:
+            process_set = self._hvd.add_process_set(list(ranks))
+        except ValueError as error:
+            raise NotSupportedError(
+                f"Horovod cannot add this process set ({error}). If the program calls hvd.init itself, pass "
+                "process_sets='dynamic', and do not add the same set twice."
+            ) from None
+        if self.topology.rank not in ranks:
+            return None
+        model = copy.copy(self)
+        model.topology = Topology(ranks.index(self.topology.rank), len(ranks), self.topology.local_rank)
+        model._set, model._world_ranks, model._is_owner = process_set, ranks, False
+        return model
+
+    def merge_frame(self, frame: torch.Tensor) -> None:
+        # A name of its own, with a size that never changes, keeps it in Horovod's response cache.
+        self._finish(self._hvd.allreduce_async_, "frame", frame, op=self._hvd.Max)
+
+    def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
+        self._finish(self._hvd.allreduce_async_, op, tensor, op=self._hvd.Max if op == "max" else self._hvd.Sum)
+
+    def broadcast(self, tensor: torch.Tensor, src: int) -> None:
+        self._finish(self._hvd.broadcast_async_, "broadcast", tensor, self._world_ranks[src])
+
+    def all_gather(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._distribute(self._finish(self._hvd.allgather_async, "gather", tensors[self.topology.rank]), tensors)
+
+    def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> None:
+        splits = [len(tensor) for tensor in inputs]
+        received, _ = self._finish(self._hvd.alltoall_async, "deal", torch.cat(list(inputs)), splits)
+        self._distribute(received, outputs)
+
+    def _distribute(self, received: torch.Tensor, outputs: Sequence[torch.Tensor]) -> None:
+        parts = received.split([len(tensor) for tensor in outputs])
+        for rank, (output, part) in enumerate(zip(outputs, parts, strict=True)):
+            if rank != self.topology.rank:
+                output.copy_(part)
+
+    def _finish(self, start: Any, name: str, *arguments: Any, **options: Any) -> Any:
+        name = f"compmodel.{self._set.process_set_id}.{name}"
+        try:
+            handle = start(*arguments, name=name, process_set=self._set, **options)
+        except ValueError as error:  # How Horovod says that another rank has shut it down.
+            raise ConnectionError(str(error)) from None
+        self.wait_until(lambda: self._hvd.poll(handle))
+        return self._hvd.synchronize(handle)
+
+    def close(self, failed: bool) -> None:
+        if self._is_owner:
+            self._hvd.shutdown()

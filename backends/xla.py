@@ -1,0 +1,128 @@
+"""torch-xla. Its replicas may be threads of one process, and each new shape costs a compilation.
+
+So everything is one program, an int32 maximum, padded to a few sizes. The base class builds the rest on that.
+"""
+
+import importlib
+import importlib.util
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compmodel.model import ComputationModel
+from compmodel.topology import Launch, Topology
+
+_SMALLEST_CELLS = 2048
+_GROWTH = 4
+
+
+def _xla(submodule: str = "") -> Any:
+    return importlib.import_module(f"torch_xla.{submodule}".rstrip("."))
+
+
+class _Room:
+    """Where the replicas of one process wait for each other.
+
+    A wait inside XLA cannot be ended, and its CPU runtime aborts the process when a replica is 10 s late.
+    """
+
+    def __init__(self, replicas: int) -> None:
+        self.barrier = threading.Barrier(replicas)
+        self.notes: dict[int, bytes] = {}
+
+
+class _Starts(threading.local):
+    count = 0
+
+
+_starts = _Starts()
+_rooms: dict[int, _Room] = {}
+
+
+class XlaModel(ComputationModel):
+    """Every replica runs the same program, so there are no subgroups and no point-to-point calls."""
+
+    ranks_are_threads = True
+
+    def __init__(self, launch: Launch, timeout: float) -> None:
+        xla, runtime = _xla(), _xla("runtime")
+        if launch.launcher == "torchrun" and not xla._XLAC._xla_runtime_is_initialized():
+            _xla("_internal.pjrt").initialize_multiprocess(launch.topology.local_rank, launch.topology.nproc_per_node)
+        size = xla._XLAC._xla_get_replication_devices_count() or 1
+        rank, replicas = (runtime.global_ordinal(), runtime.addressable_device_count()) if size > 1 else (0, 1)
+        self.topology = launch.confirmed("XLA", rank, size, "torch_xla.launch")
+        self.ranks_are_threads = replicas > 1
+        self.notes_are_cheap = replicas == size
+        self._device: torch.device = xla.device()
+        _starts.count += 1
+        self._room = _rooms.setdefault(_starts.count, _Room(replicas))
+        _rooms.pop(_starts.count - 2, None)
+
+    @classmethod
+    def obstacle(cls, launch: Launch | None = None) -> str | None:
+        if not importlib.util.find_spec("torch_xla"):
+            return "torch-xla is not installed. Install it with: pip install torch-xla"
+        if launch and launch.launcher != "torch_xla.launch" and os.environ.get("PJRT_DEVICE", "").upper() != "TPU":
+            return "PJRT_DEVICE is not TPU"
+        return None
+
+    @classmethod
+    def spawn_command(cls, worker: list[str], nproc: int) -> list[str]:
+        return ["env", f"CPU_NUM_DEVICES={nproc}", *worker]
+
+    @classmethod
+    def run_ranks(cls, rank_main: Callable[[], None]) -> None:
+        _xla().launch(_call, args=(rank_main,))
+
+    @classmethod
+    def device_for(cls, topology: Topology) -> torch.device:
+        return _xla().device()  # type: ignore[no-any-return]
+
+    @property
+    def device(self) -> torch.device:
+        """Remembered, because torch-xla keeps the current device for each thread."""
+        return self._device
+
+    def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
+        """`summable` is empty, so `op` is always `max`."""
+        xla, model, size = _xla(), _xla("core.xla_model"), self.topology.world_size
+        cells = _SMALLEST_CELLS
+        while cells < len(tensor):
+            cells *= _GROWTH
+        padded = torch.zeros(-(-cells // size) * size, dtype=tensor.dtype, device="cpu")
+        padded[: len(tensor)] = tensor
+        self._room.barrier.wait()
+
+        xla.device(self._device.index)  # This may be an async call's thread, or autograd's.
+        # `xm.all_reduce` aborts on the CPU runtime when two replicas compile it at once. These two do not.
+        ring = {"groups": [list(range(size))], "pin_layout": False, "channel_id": 1, "use_global_device_ids": True}
+        # The token chains collectives into one graph. With the program's own on it, those would run again here.
+        token = xla._XLAC._get_all_reduce_token(str(self._device))
+        xla._XLAC._set_all_reduce_token(str(self._device), None)
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                part = model.reduce_scatter(model.REDUCE_MAX, padded.to(self._device), 1.0, 0, size, **ring)
+                merged = model.all_gather(part, **ring).cpu()
+        finally:
+            xla._XLAC._set_all_reduce_token(str(self._device), token)
+        tensor.copy_(merged[: len(tensor)])
+
+    def interrupt(self) -> None:
+        super().interrupt()
+        self._room.barrier.abort()
+
+    def post_note(self, note: bytes) -> None:
+        self._room.notes[self.topology.rank] = note
+
+    def read_notes(self) -> dict[int, bytes] | None:
+        return dict(self._room.notes) if self.notes_are_cheap else None
+
+    def close(self, failed: bool) -> None:
+        self._room.barrier.abort()
+
+
+def _call(index: int, rank_main: Callable[[], None]) -> None:
+    rank_main()
