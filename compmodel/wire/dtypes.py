@@ -1,6 +1,7 @@
 """The closed table of element types. A name from a message is looked up here, never evaluated."""
 
 import re
+import reprlib
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,13 @@ QUANTIZED = frozenset(dtype for name, dtype in TORCH_DTYPES.items() if name.star
 
 _SHARED_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 NUMPY_TWINS = {TORCH_DTYPES[f"torch.{name}"]: np.dtype(name) for name in _SHARED_NAMES.split()}
+
+_LEGACY_KINDS = "Float Double Half Byte Char Short Int Long Bool BFloat16"
+TENSOR_TYPES: dict[str, Any] = {
+    f"torch.{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _LEGACY_KINDS.split()
+}
+"""torch's classes of CPU tensors by name. JSON messages spell a dtype so."""
+TENSOR_TYPE_NAMES = {TORCH_DTYPES[str(kind.dtype)]: name for name, kind in TENSOR_TYPES.items()}
 
 _NUMPY_NAME = re.compile(r"[<>|][biufcmMSUV][1-9]\d{0,9}(\[\d{0,9}[A-Za-z]{1,2}\])?", re.ASCII)
 
@@ -33,3 +41,10 @@ def dtype_named(name: str) -> DType:
     except (TypeError, ValueError):
         pass
     raise ValueError(f"unknown dtype {name!r}")
+
+
+def types_guard(name: object) -> Any:
+    """The class with a name such as `torch.FloatTensor`. Whatever is not in the table is a `TypeError`."""
+    if not isinstance(name, str) or name not in TENSOR_TYPES:
+        raise TypeError(f"{reprlib.repr(name)} is not the name of a tensor type. Use one of {', '.join(TENSOR_TYPES)}.")
+    return TENSOR_TYPES[name]
