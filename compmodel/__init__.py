@@ -44,6 +44,13 @@ from compmodel.runtime.registry import available_backends, register_backend
 from compmodel.runtime.session import finalize, initialize
 from compmodel.runtime.spawn import Parallel, spawn
 from compmodel.topology import Launch, Topology
+from compmodel.training.auto import auto_model, auto_optim, no_sync
+from compmodel.training.loaders import Loader, auto_dataloader
+from compmodel.training.modules import unwrap
+from compmodel.training.shares import shard
+from compmodel.training.state import broadcast_optimizer_state, broadcast_parameters
+from compmodel.training.stop import StopSignal
+from compmodel.training.turns import one_rank_first, one_rank_only
 from compmodel.wire.guard import allow, allow_pickle
 
 __version__ = "0.1.0"
@@ -54,11 +61,13 @@ __all__ = [
     "Error",
     "Group",
     "Launch",
+    "Loader",
     "MismatchError",
     "NotSupportedError",
     "Parallel",
     "PeerError",
     "SetupError",
+    "StopSignal",
     "Topology",
     "UnsupportedValueError",
     "UsageError",
@@ -69,10 +78,15 @@ __all__ = [
     "allow",
     "allow_pickle",
     "assert_same",
+    "auto_dataloader",
+    "auto_model",
+    "auto_optim",
     "available_backends",
     "backend",
     "barrier",
     "broadcast",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
     "device",
     "finalize",
     "gather",
@@ -86,11 +100,25 @@ __all__ = [
     "hostname",
     "initialize",
     "new_group",
+    "no_sync",
+    "one_rank_first",
+    "one_rank_only",
     "recv",
     "reduce",
     "register_backend",
     "scatter",
     "send",
+    "shard",
     "show_config",
     "spawn",
+    "unwrap",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`cm.ignite` is imported at its first use, because Ignite is optional."""
+    if name == "ignite":
+        import importlib
+
+        return importlib.import_module("compmodel.ignite")
+    raise AttributeError(f"module 'compmodel' has no attribute {name!r}")
