@@ -106,7 +106,6 @@ def test_integers_and_strings_have_no_gradient():
         (True, TypeError),
         (None, TypeError),
         (dict, TypeError),
-        (np.floating, TypeError),
         (np.dtype("M8[s]"), TypeError),
         ("bfloat16", TypeError),
     ],

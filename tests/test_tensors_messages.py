@@ -141,8 +141,9 @@ def cyclic():
         (message("Float", [[[0] * 10**4] * 10**4] * 10**4), "'data'.*limit of 33554432 values"),
         ("[" * 10**6, "limit of 64"),
         ("[1]", "JSON object"),
-        ("", "not one JSON document"),
-        (b"\xff\xff\xff", "not one JSON document"),
+        ("", "not one strict JSON document.* at its end"),
+        ("// saved\n{}", "not one strict JSON document.* at '// saved"),
+        (b"\xff\xff\xff", "not text"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else type(value).__name__,
 )

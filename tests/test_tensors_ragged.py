@@ -169,6 +169,7 @@ def test_a_list_that_does_not_fit_names_the_item(convert, first, second, message
         (lambda: ct.packed_to_list(torch.zeros(3), [[3]]), ValueError, r"\(total, C\)"),
         (lambda: ct.padded_to_list(torch.zeros(1, 2, 1), [[3]]), ValueError, "at least 3 for the tensor at index 0"),
         (lambda: ct.padded_to_packed(torch.zeros(2, 2, 1), [[1]]), ValueError, "1 items"),
+        (lambda: ct.list_to_padded([torch.zeros(1, 1).long()], 0.5), ValueError, "whole number as padding_value"),
         (lambda: ct.get_first_idx([1, -1]), ValueError, "negative"),
         (lambda: ct.get_first_idx([1.5]), ValueError, "integers"),
         (lambda: ct.tile_to_packed(torch.zeros(2), [1]), ValueError, "one value per tensor"),

@@ -12,12 +12,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
 from compmodel import limits
 from compmodel.reporting import name_type
-from compmodel.tensors.casting import to_numpy
 from compmodel.wire.dtypes import TENSOR_TYPE_NAMES, types_guard
 from compmodel.wire.placeholders import describe_buffer, read_buffer
 
@@ -25,7 +23,7 @@ MAX_VALUES = 1 << 25
 MAX_LENGTH = 1 << 30
 
 _FIELDS = ("torch_type", "data", "shape", "id", "owners", "is_pointer")
-# JSON has no numbers for these. JavaScript, Java and Protocol Buffers spell them so.
+# JSON has no numbers for these. `json.dumps` spells them so, and JavaScript's `Number` reads them.
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # Past this, a number written as 1e17 may have been rounded by the time it is parsed.
 _EXACT_IN_FLOAT = 2**53
@@ -80,13 +78,14 @@ def from_message(message: str | bytes | Mapping[str, Any]) -> torch.Tensor:
 
 
 def _nested(tensor: torch.Tensor) -> Any:
-    array = to_numpy(tensor)
-    if np.isfinite(array).all():
-        return array.tolist()
-    values = array.astype(object)
-    for name, number in _NON_FINITE.items():
-        values[np.isnan(array) if math.isnan(number) else array == number] = name
-    return values.tolist()
+    dense = tensor.detach().to_dense()
+    return dense.tolist() if dense.flatten().isfinite().all() else _spelt_out(dense.tolist())
+
+
+def _spelt_out(data: Any) -> Any:
+    if isinstance(data, list):
+        return list(map(_spelt_out, data))
+    return data if math.isfinite(data) else json.dumps(data)
 
 
 def _refuse(field: str, problem: str) -> NoReturn:
@@ -117,8 +116,13 @@ def _parse(text: Any) -> Any:
         )
     except RecursionError:
         raise ValueError(f"the message is nested past the limit of {limits.MAX_DIMENSIONS} dimensions") from None
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"the message is not one JSON document: {error}") from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"the message is not text: {error}. Save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        found = error.doc[error.pos : error.pos + 20]
+        raise ValueError(
+            f"the message is not one strict JSON document: {error}, at {repr(found) if found else 'its end'}"
+        ) from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -72,7 +72,7 @@ def packed_to_padded(
     widest = _widest(shapes, max_shape)
     if len(rows) > _MANY_ROWS * len(shapes):
         return _pad_each(_unpack(rows, shapes), widest, padding_value)
-    return pad_rows(rows, shapes, widest, padding_value)
+    return pad_rows(rows, shapes, widest, _checked_value(padding_value, rows.dtype))
 
 
 def padded_to_list(padded: Tensor, shape_per_tensor: Sizes) -> list[Tensor]:
@@ -124,7 +124,16 @@ def _unpack(rows: Tensor, shapes: Integers) -> list[Tensor]:
 
 
 def _pad_each(tensors: list[Tensor], widest: list[int], value: float) -> Tensor:
+    value = _checked_value(value, tensors[0].dtype)
     return torch.stack([pad_to(tensor, (*widest, tensor.shape[-1]), value) for tensor in tensors])
+
+
+def _checked_value(padding_value: Any, dtype: torch.dtype) -> Any:
+    """torch would truncate 0.5 to 0, which is most likely also a value of the data."""
+    number = padding_value.item() if hasattr(padding_value, "item") else padding_value
+    if isinstance(number, float) and not (number.is_integer() or dtype.is_floating_point or dtype.is_complex):
+        raise ValueError(f"Expected a whole number as padding_value for {dtype} but got {number}")
+    return number
 
 
 def _full_shapes(tensors: list[Tensor]) -> Integers:
