@@ -1,0 +1,236 @@
+"""The workspace: cells by name, and the three ways to take or replace its whole state."""
+
+import contextlib
+import difflib
+import itertools
+import threading
+import weakref
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeAlias, TypedDict
+
+import numpy as np
+import torch
+
+from compmodel import api
+from compmodel.collectives.group import Group
+from compmodel.reporting import call_site, name_type
+from compmodel.runtime.getters import get_rank
+from compmodel.wire.copies import snapshot
+from compmodel.workspace.cells import Cell, Reference
+from compmodel.workspace.scopes import scoped, setting
+
+Target: TypeAlias = Reference | str
+
+
+class Stateful(Protocol):
+    """A module, an optimizer, a scheduler, or anything else with their two methods."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+class _State(TypedDict):
+    values: dict[str, torch.Tensor]
+    named: list[str]
+    unnamed: dict[str, str | None]
+    unnamed_count: int
+    aliases: dict[str, str]
+    tracked: dict[str, Any]
+
+
+class Workspace:
+    """Named state that ranks keep in step. A target is a handle, its `id`, or an alias.
+
+    Only `sync` communicates. The value of a handle that has neither name nor alias is freed with the handle.
+    """
+
+    def __init__(self) -> None:
+        self._cells: weakref.WeakValueDictionary[str, Cell] = weakref.WeakValueDictionary()
+        self._named: dict[str, Cell] = {}
+        self._aliases: dict[str, Cell] = {}
+        self._loaded: list[Cell] = []
+        """Keeps unnamed values that came without a handle, until the next load."""
+        self._tracked: dict[str, Stateful] = {}
+        self._committed: _State | None = None
+        self._unnamed_count = 0
+
+    def __repr__(self) -> str:
+        return f"<Workspace of {len(self.keys())} values>"
+
+    def __contains__(self, target: Target) -> bool:
+        """Whether the target has a value here."""
+        try:
+            return self._find(target).value is not None
+        except KeyError:
+            return False
+
+    def keys(self) -> list[str]:
+        """The ids that have a value."""
+        return sorted(self._values())
+
+    def as_default(self) -> contextlib.AbstractContextManager["Workspace"]:
+        """Handles that this thread makes inside belong to this workspace, and go on doing so afterwards."""
+        return setting(_chosen, self)
+
+    def feed_tensor(self, target: Target, value: Any) -> None:
+        """Store a copy of `value`, in the target's dtype. A string that is not yet a target becomes a name."""
+        if isinstance(target, str) and target not in self._aliases and target not in self._cells:
+            cell = Cell(target)
+            cell.feed(value)
+            self._cells[target] = self._named[target] = cell
+        else:
+            self._find(target).feed(value)
+
+    def fetch_tensor(self, target: Target) -> np.ndarray[Any, Any]:
+        """A copy of the target's value, or `KeyError` if it has none. bfloat16 comes as float32."""
+        return self._find(target).fetch()
+
+    def register_alias(self, target: Target, alias: str) -> None:
+        """Let `alias` stand for the target, instead of whatever it stood for before."""
+        cell = self._find(target)
+        if not isinstance(alias, str):
+            raise TypeError(f"an alias must be a string, not {alias!r}")
+        if self._cells.get(alias, cell) is not cell:
+            raise ValueError(f"{alias!r} is the id of another tensor, which the alias would hide. Choose another.")
+        self._aliases[alias] = cell
+
+    def reset_tensor(self, target: Target) -> None:
+        """Free the target's value. Its handle survives, with `size` 0."""
+        self._find(target).reset()
+
+    def clear(self) -> None:
+        """Free every value. Handles survive with `size` 0, and so do aliases, tracked objects and the last commit."""
+        for cell in list(self._cells.values()):
+            cell.reset()
+
+    def track(self, name: str, stateful: Stateful) -> None:
+        """Include a module, optimizer or scheduler in `sync`, `commit` and `restore`, by its `state_dict`."""
+        if not (hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict")):
+            raise TypeError(
+                f"{name_type(type(stateful))} lacks state_dict or load_state_dict. For a tensor, use EagerTensor."
+            )
+        self._tracked[scoped(name)] = stateful
+
+    def sync(self, src: int | None = None, *, group: Group | None = None, timeout: api.Timeout = None) -> None:
+        """Make every member's values, aliases and tracked objects those of rank `src`, in one broadcast.
+
+        `src` defaults to the group's first member. What it lacks is reset on the others. Commits stay with their rank.
+        """
+        first = group.ranks[0] if isinstance(group, Group) else 0
+        is_source = get_rank() == (first if src is None else src)
+        state = api.broadcast(self._state() if is_source else None, src, group=group, tag="sync", timeout=timeout)
+        if not is_source:
+            self._load(state, "the source's workspace", "Track the same objects on every rank.")
+
+    def commit(self) -> None:
+        """Keep a copy of this rank's state in memory, on the devices that it is on, in place of the last one."""
+        with torch.no_grad():
+            self._committed = snapshot(self._state())
+
+    def restore(self) -> None:
+        """Return to the last commit, which stays for another time. Values that it lacks are reset."""
+        if self._committed is None:
+            raise RuntimeError("there is nothing to restore. Call commit() first.")
+        # A copy, because an optimizer goes on to write into the tensors that it is loaded with.
+        with torch.no_grad():
+            self._load(snapshot(self._committed), "the commit", "Commit again after track().")
+
+    def _claim(self, name: str | None) -> Cell:
+        """The cell for a new handle. It may hold a value that was fed or synced first, but is never another handle's.
+
+        Ids depend on nothing but the order of these calls, so ranks that run the same code agree on them.
+        """
+        if name is None:
+            ids = (f"#{number}" for number in itertools.count(self._unnamed_count))
+        else:
+            ids = (f"{name}#{number}" if number else name for number in itertools.count())
+        cells = (self._cells.get(key) or Cell(key) for key in ids if key not in self._aliases)
+        return next(cell for cell in cells if not cell.claimed_at)
+
+    def _enter(self, cell: Cell, is_named: bool) -> None:
+        """Complete a claim, once the handle's arguments have passed their checks."""
+        cell.claimed_at, cell.was_reset = call_site(), False
+        self._cells[cell.id] = cell
+        if is_named:
+            self._named[cell.id] = cell
+        else:
+            self._unnamed_count += 1
+
+    def _find(self, target: Target) -> Cell:
+        if isinstance(target, Reference):
+            if self._cells.get(target._cell.id) is not target._cell:
+                raise KeyError(
+                    f"{target!r} belongs to another workspace. Make it inside `with workspace.as_default()`."
+                )
+            return target._cell
+        if not isinstance(target, str):
+            raise TypeError(f"a target is a handle, its id or an alias, not {name_type(type(target))}")
+        if cell := self._aliases.get(target) or self._cells.get(target):
+            return cell
+        known = [*self._named, *self._aliases]
+        close = [key for key in known if key.endswith(f"/{target}")] or difflib.get_close_matches(target, known, 1)
+        raise KeyError(f"this workspace has no {target!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+
+    def _values(self) -> dict[str, torch.Tensor]:
+        return {key: cell.value.detach() for key, cell in list(self._cells.items()) if cell.value is not None}
+
+    def _state(self) -> _State:
+        return {
+            "values": self._values(),
+            "named": list(self._named),
+            "unnamed": {key: cell.claimed_at for key, cell in list(self._cells.items()) if key not in self._named},
+            "unnamed_count": self._unnamed_count,
+            "aliases": {alias: cell.id for alias, cell in self._aliases.items()},
+            "tracked": {name: stateful.state_dict() for name, stateful in self._tracked.items()},
+        }
+
+    def _load(self, state: _State, origin: str, remedy: str) -> None:
+        """Take over a state that nothing else refers to."""
+        if state["tracked"].keys() != self._tracked.keys():
+            raise ValueError(
+                f"{origin} tracks {sorted(state['tracked'])}, but this one tracks {sorted(self._tracked)}. {remedy}"
+            )
+        ids = [*state["values"], *state["named"], *state["aliases"].values()]
+        cells = {key: self._cells.get(key) or Cell(key) for key in ids}
+        for key, tensor in state["values"].items():
+            cells[key].check_adoptable(tensor)
+        if state["unnamed_count"] != self._unnamed_count:
+            self._check_pairing(state["unnamed"])
+
+        for name, stateful in self._tracked.items():
+            stateful.load_state_dict(state["tracked"][name])
+        self._cells.update(cells)
+        for key, cell in list(self._cells.items()):
+            if key in state["values"]:
+                cell.adopt(state["values"][key])
+            elif cell.value is not None:
+                cell.reset()
+        self._named.update({key: cells[key] for key in state["named"]})
+        self._aliases = {alias: cells[key] for alias, key in state["aliases"].items()}
+        self._loaded = [cell for cell in cells.values() if not cell.claimed_at]
+        self._unnamed_count = max(self._unnamed_count, state["unnamed_count"])
+
+    def _check_pairing(self, sites: dict[str, str | None]) -> None:
+        """Unnamed handles pair up by number, which goes wrong after one that only some ranks made."""
+        for key, theirs in sites.items():
+            ours = cell.claimed_at if (cell := self._cells.get(key)) else None
+            if ours and theirs and ours != theirs:
+                raise ValueError(
+                    f"the ranks made different unnamed handles: {key!r} is from {ours} here, and from {theirs} on the "
+                    "source. Give name= to the handles that hold state."
+                )
+
+
+class _Fallback(threading.local):
+    def __init__(self) -> None:
+        self.workspace = Workspace()
+
+
+_fallback = _Fallback()
+_chosen: ContextVar[Workspace] = ContextVar("compmodel workspace")
+
+
+def get_workspace() -> Workspace:
+    """The workspace of the innermost `as_default()`, or else this thread's own."""
+    return _chosen.get(_fallback.workspace)
