@@ -183,12 +183,12 @@ def test_a_fault_on_one_rank_reaches_all_and_leaves_them_in_step(pair):
     assert pair.run(body) == [(mismatch * 5, 3), ([ValueError] * 2 + mismatch * 3, 3)]
 
 
-def test_a_function_reduces_over_its_group(pair):
+def test_a_function_reduces_over_its_group(ranks):
     def body():
         groups, x = [cm.new_group([rank]) for rank in range(2)], Placeholder(())
         return create_function(x, all_reduce(x), group=groups[cm.get_rank()])(cm.get_rank() + 1).item()
 
-    assert pair.run(body) == [1, 2]
+    assert ranks.run(body) == [1, 2]
 
 
 def test_an_optimizer_steps_on_the_mean_gradient(pair):

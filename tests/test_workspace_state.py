@@ -294,7 +294,7 @@ def test_sync_refuses_to_pair_the_wrong_handles(pair):
     assert source == [] and "Give name=" in extra and "'x' is declared here" in shape and first == second == 1
 
 
-def test_sync_within_a_group(pair):
+def test_sync_within_a_group(ranks):
     def body():
         groups = [cm.new_group([rank]) for rank in range(2)]
         with Workspace().as_default() as ws:
@@ -302,4 +302,4 @@ def test_sync_within_a_group(pair):
             ws.sync(group=groups[cm.get_rank()])
             return int(x)
 
-    assert pair.run(body) == [0, 1]
+    assert ranks.run(body) == [0, 1]
