@@ -8,6 +8,7 @@ in this module alone.
 import functools
 import operator
 import os
+import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
@@ -15,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DistributedSampler
 
 from compmodel import api
 from compmodel.collectives.group import Group
@@ -31,6 +32,7 @@ try:
     from ignite.distributed import auto, utils
     from ignite.distributed.comp_models.base import ComputationModel, _SerialModel
     from ignite.exceptions import NotComputableError
+    from ignite.handlers import DiskSaver
     from ignite.metrics import EpochMetric, PrecisionRecallCurve, RocCurve
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -58,6 +60,7 @@ _OPS: dict[str, tuple[Any, Any, Callable[[Any, Any], Any]]] = {
 _START_OPTIONS = ("start_method", "daemon", "join")
 
 _undo: list[Callable[[], None]] = []
+_installing = threading.Lock()  # Ranks may be threads.
 
 
 def install() -> None:
@@ -65,28 +68,28 @@ def install() -> None:
 
     Call it on every rank, before or after `idist.initialize`, and before or after importing Ignite's names.
     """
-    if _undo:
-        return
-    model = _Switch()
-    _replace(utils, "_model", model)
-    _replace(utils, "_need_to_sync", False)
-    _replace(utils, "_set_model", lambda model, temporary=False: None)
-    _replace(utils, "registered_computation_models", (model,))
-    for function, replacement in (
-        (auto.auto_model, _auto_model),
-        (auto.auto_optim, _auto_optim),
-        (auto.auto_dataloader, _auto_dataloader),
-    ):
-        _redirect(function, functools.partial(replacement, model))
-    for metric in (EpochMetric, PrecisionRecallCurve, RocCurve):
-        _replace(metric, "compute", _allowing_empty_ranks(vars(metric)["compute"]))
+    with _installing:
+        if _undo:
+            return
+        model = _Switch()
+        _replace(utils, "_model", model)
+        _replace(utils, "_need_to_sync", False)
+        _replace(utils, "_set_model", lambda model, temporary=False: None)
+        _replace(utils, "registered_computation_models", (model,))
+        _redirect(auto.auto_model, _auto_model)
+        _redirect(auto.auto_optim, _auto_optim)
+        _redirect(auto.auto_dataloader, _auto_dataloader)
+        _replace(DiskSaver, "_save_func", _saving_on_one_rank(DiskSaver._save_func))
+        for metric in (EpochMetric, PrecisionRecallCurve, RocCurve):
+            _replace(metric, "compute", _allowing_empty_ranks(metric.compute))
 
 
 def uninstall() -> None:
     """Give Ignite its own code back. It finds a live process group by itself."""
-    while _undo:
-        _undo.pop()()
-        if not _undo:
+    with _installing:
+        if _undo:
+            while _undo:
+                _undo.pop()()
             utils._set_model(_SerialModel())
 
 
@@ -242,7 +245,7 @@ class _Distributed:
         if not _is_list_of_ranks(ranks):
             raise ValueError("Argument ranks should be list of int")
         group = api.new_group(ranks)
-        return dist.new_group(ranks, **options) if session.joined().model.start_process_group() else group
+        return dist.new_group(ranks, **options) if _has_process_group() else group
 
     def _rank_not_in_group(self, group: Any) -> bool:
         return group is not None and _is_outsider(_resolved(group))
@@ -300,18 +303,18 @@ def _gathered(value: Any, group: Any) -> list[Any]:
     return [tensor.to(value.device) for tensor in values] if is_tensor else values
 
 
-def _auto_model(switch: _Switch, ignites: Any, model: torch.nn.Module, sync_bn: bool = False, **kwargs: Any) -> Any:
-    if switch.get_world_size() == 1:
+def _auto_model(ignites: Any, model: torch.nn.Module, sync_bn: bool = False, **kwargs: Any) -> Any:
+    if utils.get_world_size() == 1:
         return ignites(model, sync_bn, **kwargs)
     if "device_ids" in kwargs and torch.cuda.is_available():
         raise ValueError(f"Argument kwargs should not contain 'device_ids', but got {kwargs}")
     return auto_model(model, sync_bn, **kwargs)
 
 
-def _auto_optim(switch: _Switch, ignites: Any, optimizer: Any, **kwargs: Any) -> Any:
+def _auto_optim(ignites: Any, optimizer: Any, **kwargs: Any) -> Any:
     """Ignite's does nothing beside DDP. Elsewhere it averages, and takes the options of Horovod's optimizer."""
     wire_dtype = kwargs.get("wire_dtype")
-    if switch.get_world_size() == 1 or (session.joined().model.start_process_group() and not wire_dtype):
+    if utils.get_world_size() == 1 or (_has_process_group() and not wire_dtype):
         return optimizer
     if compression := kwargs.get("compression"):
         wire_dtype = compression.compress(torch.zeros(1, dtype=torch.float64))[0].dtype
@@ -321,17 +324,32 @@ def _auto_optim(switch: _Switch, ignites: Any, optimizer: Any, **kwargs: Any) ->
     return auto_optim(optimizer, None if wire_dtype is torch.float64 else wire_dtype)
 
 
-def _auto_dataloader(switch: _Switch, ignites: Any, dataset: Any, **kwargs: Any) -> Any:
+def _auto_dataloader(ignites: Any, dataset: Any, **kwargs: Any) -> Any:
     """Ignite's own loader, unless it would pad an evaluation with repeated samples, and so change its metrics."""
-    loader = ignites(dataset, **kwargs)
-    ranks = switch.get_world_size()
+    made = ignites(dataset, **kwargs)
+    loader = getattr(made, "_loader", made)  # On XLA it is inside one that moves the batches to the device.
+    ranks = utils.get_world_size()
     is_evaluation = not (kwargs.get("shuffle", True) or kwargs.get("drop_last")) and kwargs.get("sampler") is None
-    is_split = isinstance(loader, DataLoader) and isinstance(loader.sampler, DistributedSampler)
+    is_split = isinstance(loader.sampler, DistributedSampler)
     # Ignite's engine refuses an empty loader, so with fewer samples than ranks the padding stays.
     if not (is_evaluation and is_split and loader.batch_size and len(dataset) % ranks and len(dataset) > ranks):
-        return loader
+        return made
     adapted = {"batch_size": loader.batch_size * ranks, "num_workers": loader.num_workers}
-    return auto_dataloader(dataset, **{**kwargs, **adapted, "pin_memory": loader.pin_memory})
+    unpadded = auto_dataloader(dataset, **{**kwargs, **adapted, "pin_memory": loader.pin_memory})
+    if made is loader:
+        return unpadded
+    made._loader, made.sampler = unpadded, unpadded.sampler
+    return made
+
+
+def _saving_on_one_rank(save: Callable[..., None]) -> Callable[..., None]:
+    """With torch-xla installed, every rank replaces Ignite's checkpoint, and all but one with an empty file."""
+
+    def save_on_one_rank(saver: Any, checkpoint: Any, path: Any, func: Callable[..., None]) -> None:
+        if utils.get_rank() == saver.save_on_rank:
+            save(saver, checkpoint, path, functools.partial(func, master_only=False) if utils.has_xla_support else func)
+
+    return save_on_one_rank
 
 
 def _allowing_empty_ranks(compute: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -9,7 +9,7 @@ import pytest
 import support
 import torch
 import torch.distributed as dist
-from test_training_gradients import assert_same_state, mlp, noise, restart_without_ddp
+from test_training_gradients import assert_same_state, mlp, noise, on_gloo, restart_without_ddp
 
 import compmodel as cm
 
@@ -21,8 +21,6 @@ from ignite.distributed import all_gather, auto_dataloader, auto_model, auto_opt
 from ignite.engine import DeterministicEngine, Engine, create_supervised_trainer
 from ignite.exceptions import NotComputableError
 from ignite.handlers import Checkpoint
-
-pytestmark = pytest.mark.skipif(support.BACKEND != "gloo", reason="compares with Ignite on gloo")
 
 
 def install():
@@ -107,6 +105,7 @@ def with_and_without_plugin():
         cm.ignite.uninstall()
 
 
+@on_gloo
 def test_what_ignite_gets_right_stays_as_it_is(trio):
     trio.run(with_and_without_plugin)
 
@@ -115,6 +114,7 @@ def test_one_process_stays_as_it_is():
     with_and_without_plugin()
 
 
+@pytest.mark.every_backend
 def test_ignites_faults_are_gone(two):
     def check():
         rank = idist.get_rank()
@@ -167,7 +167,8 @@ def test_a_metric_with_no_data_anywhere_raises_everywhere(two):
     two.run(check)
 
 
-@pytest.mark.parametrize("has_ddp", [True, False])
+@pytest.mark.parametrize("has_ddp", [True, False] if support.BACKEND == "gloo" else [False])
+@pytest.mark.every_backend
 def test_training_and_checkpoints(two, has_ddp, tmp_path):
     def train(model, optimizer, loader):
         trainer = create_supervised_trainer(model, optimizer, torch.nn.MSELoss())
@@ -175,7 +176,7 @@ def test_training_and_checkpoints(two, has_ddp, tmp_path):
         return trainer
 
     def check():
-        if not has_ddp:
+        if dist.is_initialized() and not has_ddp:
             restart_without_ddp()
         x, y, alone = noise(8, 4), noise(8, 2, seed=1), mlp()
         train(alone, torch.optim.Adam(alone.parameters(), 0.1), list(zip(x.split(4), y.split(4), strict=True)))
@@ -188,7 +189,7 @@ def test_training_and_checkpoints(two, has_ddp, tmp_path):
 
         accuracy, restored = metrics.Accuracy(), {"model": mlp(seed=9), "accuracy": metrics.Accuracy()}
         accuracy.update((torch.ones(1 + idist.get_rank()), torch.ones(1 + idist.get_rank())))
-        Checkpoint({"model": model, "accuracy": accuracy}, tmp_path)(trainer)
+        Checkpoint({"model": model, "accuracy": accuracy}, tmp_path, save_on_rank=1)(trainer)
         idist.barrier()
         Checkpoint.load_objects(restored, next(tmp_path.glob("*.pt")))
         assert_same_state(restored["model"], alone)
@@ -197,19 +198,21 @@ def test_training_and_checkpoints(two, has_ddp, tmp_path):
     two.run(check)
 
 
-def test_evaluation_is_not_padded(three):
+@pytest.mark.every_backend
+def test_evaluation_is_not_padded(two):
     def check():
         for kind in (Engine, DeterministicEngine):
             loader, seen = auto_dataloader(range(19), batch_size=6, shuffle=False), []
             loader.sampler.set_epoch(0)
             kind(lambda engine, batch, seen=seen: seen.append(batch)).run(loader)
             assert all_gather(torch.cat(seen)).tolist() == list(range(19))
-            assert (len(seen), loader.batch_size) == (4, 2)
+            assert len(seen) == len(loader) == 4 and max(map(len, seen)) == 3
         assert type(auto_dataloader(range(19), batch_size=6).sampler) is torch.utils.data.DistributedSampler
 
-    three.run(check)
+    two.run(check)
 
 
+@on_gloo
 def test_parallel_spawns_ranks_that_have_the_plugin(tmp_path):
     def main(local_rank, text, *, folder):
         (folder / str(local_rank)).write_text(
@@ -228,6 +231,7 @@ def test_parallel_spawns_ranks_that_have_the_plugin(tmp_path):
     assert [(tmp_path / name).read_text("utf-8") for name in "01"] == ["gloo é éé"] * 2
 
 
+@on_gloo
 def test_every_way_to_start_and_end_under_a_launcher(tmp_path):
     script = """
         import torch.distributed as dist

@@ -17,7 +17,7 @@ import compmodel as cm
 from compmodel.backends.native import GlooModel
 from compmodel.runtime.session import joined
 
-on_gloo = pytest.mark.skipif(BACKEND != "gloo", reason="needs torch's DDP")
+on_gloo = pytest.mark.skipif(BACKEND != "gloo", reason="needs torch's process group")
 
 
 class WithoutDdp(GlooModel):
@@ -46,11 +46,6 @@ ROUTES = ["shm", "backend", "without-ddp"] if BACKEND == "gloo" else ["shm", "ba
 @pytest.fixture(params=ROUTES)
 def two(request, rank_pools):
     return start(rank_pools, 2, request.param)
-
-
-@pytest.fixture(params=ROUTES)
-def three(request, rank_pools):
-    return start(rank_pools, 3, request.param)
 
 
 def noise(*shape, seed=0):
@@ -155,7 +150,8 @@ def test_sync_bn_has_the_statistics_and_gradients_of_one_process(two):
     two.run(check)
 
 
-def test_accumulation_communicates_only_in_the_last_pass(three):
+@pytest.mark.parametrize("route", ROUTES)
+def test_accumulation_communicates_only_in_the_last_pass(rank_pools, route):
     def check():
         alone, model = seeded(Branches()), cm.auto_model(seeded(Branches()))
         cm.auto_optim(torch.optim.SGD(model.parameters()))
@@ -168,7 +164,7 @@ def test_accumulation_communicates_only_in_the_last_pass(three):
         assert_same_gradients(model, alone)
         assert calls_made() - before <= 2  # Which parameters were used, and their gradients.
 
-    three.run(check)
+    start(rank_pools, 3, route).run(check)
 
 
 def test_accumulation_without_no_sync_and_two_passes_through_one_graph(two):
@@ -185,7 +181,8 @@ def test_accumulation_without_no_sync_and_two_passes_through_one_graph(two):
     two.run(check)
 
 
-def test_contrastive_loss_over_all_gather_cat(three):
+@pytest.mark.parametrize("route", ROUTES)
+def test_contrastive_loss_over_all_gather_cat(rank_pools, route):
     def loss(features):
         return nn.functional.cross_entropy(features @ features.T, torch.arange(7, device=features.device).flip(0))
 
@@ -195,9 +192,10 @@ def test_contrastive_loss_over_all_gather_cat(three):
         loss(cm.all_gather_cat(model(own(x)))).backward()
         assert_same_gradients(model, alone)
 
-    three.run(check)
+    start(rank_pools, 3, route).run(check)
 
 
+@pytest.mark.skipif(BACKEND == "xla", reason="torch's checkpoint does not take XLA tensors")
 @pytest.mark.parametrize("use_reentrant", [True, False])
 def test_checkpointing_is_averaged_once(two, use_reentrant):
     class Checkpointed(Branches):
@@ -223,6 +221,10 @@ def test_auto_optim_alone_averages_and_follows_new_groups(two):
         optimizer = torch.optim.SGD(model[0].parameters())
         assert cm.auto_optim(optimizer) is optimizer
         optimizer.add_param_group({"params": model[2].parameters()})
+        if cm.get_rank() == 0:
+            with cm.no_sync(model):
+                model(own(x)).sum().backward()
+            model.zero_grad()
         alone(x).square().mean().backward()
         model(own(x)).square().mean().backward()
         assert_same_gradients(model, alone)
@@ -299,11 +301,16 @@ def test_sparse_gradients_stay_sparse(two):
     two.run(check)
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("wire_dtype", [torch.bfloat16, "float16"])
 def test_wire_dtype_rounds_the_gradients_and_nothing_else(two, wire_dtype):
     def check():
-        alone, model, x = mlp(), cm.auto_model(mlp()), noise(4, 4)
+        alone, model, x = mlp(), mlp(), noise(4, 4)
+        if wire_dtype == "float16":  # The two calls may come in either order.
+            model = cm.auto_model(model)
         cm.auto_optim(torch.optim.SGD(model.parameters()), wire_dtype=wire_dtype)
+        if wire_dtype != "float16":
+            model = cm.auto_model(model)
         alone(x).square().mean().backward()
         model(own(x)).square().mean().backward()
         assert_same_gradients(model, alone, rtol=0.02, atol=0.02)
@@ -332,12 +339,12 @@ def test_buffers_are_rank_0s_and_one_rank_may_evaluate_alone(two):
         return seeded(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
 
     def check():
-        alone, model, x = make(), cm.auto_model(make()), noise(6, 4)
+        alone, model, x = make().to(cm.device()), cm.auto_model(make()), noise(6, 4).to(cm.device())
         for module, batch in ((alone, x[:3]), (model, own(x))):
             (module(batch).sum() + module(batch * 2).sum()).backward()
         if cm.get_rank() == 1:
-            torch.testing.assert_close(model.eval()(x.to(cm.device())).cpu(), alone.eval()(x))
-        assert_same_state(model, alone)
+            torch.testing.assert_close(model.eval()(x).cpu(), alone.eval()(x).cpu())
+        assert_same_state(model, alone.cpu())
 
     two.run(check)
 
@@ -442,6 +449,34 @@ def test_auto_optim_leaves_the_programs_own_ddp_alone(rank_pools):
         assert calls_made() == before
 
     start(rank_pools, 2, "shm").run(check)
+
+
+@on_gloo
+@pytest.mark.parametrize("route", ["shm", "backend"])
+def test_what_ddp_would_silently_mix_up_is_an_error(rank_pools, route):
+    class Optional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.always, self.sometimes = nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x, is_deep=True):
+            return self.sometimes(self.always(x)) if is_deep else self.always(x)
+
+    def check():
+        with pytest.raises(cm.MismatchError, match="requires_grad"):
+            cm.auto_model(nn.Sequential(nn.Linear(2, 2).requires_grad_(cm.get_rank() == 0), nn.Linear(2, 2)))
+
+        x, alone = noise(4, 4), [seeded(Optional(), seed) for seed in (0, 1)]
+        (sum(alone[1](alone[0](part), rank == 0).mean() for rank, part in enumerate(x.chunk(2))) / 2).backward()
+        first, second = (cm.auto_model(seeded(Optional(), seed), find_unused_parameters=True) for seed in (0, 1))
+        second(first(own(x)), cm.get_rank() == 0).mean().backward()
+        assert_same_gradients(second, alone[1])
+
+        first, second = cm.auto_model(Optional()), cm.auto_model(Optional())
+        with pytest.raises(cm.MismatchError, match="gradients of" if route == "shm" else "find_unused_parameters=True"):
+            second(first(own(x)), cm.get_rank() == 0).mean().backward()
+
+    start(rank_pools, 2, route).run(check)
 
 
 @on_gloo

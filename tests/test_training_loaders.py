@@ -16,6 +16,7 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     RandomSampler,
+    SubsetRandomSampler,
     TensorDataset,
     WeightedRandomSampler,
     get_worker_info,
@@ -23,6 +24,8 @@ from torch.utils.data import (
 
 import compmodel as cm
 from compmodel.training.shares import block, dealt, most_evened, step_sizes
+
+expects_warnings = pytest.mark.skipif(BACKEND == "xla", reason="threads cannot each catch their own warnings")
 
 
 class Stream(IterableDataset):
@@ -88,7 +91,7 @@ def test_every_length_and_batch_size(trio):
                 loader = cm.auto_dataloader(dataset, batch_size, shuffle=kind == "shuffled")
                 batches = epoch(loader)
                 counts, seen = cm.all_gather(len(batches)), cm.all_gather_cat(flat(batches))
-                assert len(loader) == len(batches) and all(batches)
+                assert len(loader) == len(batches) and all(batches) and len(loader.dataset) == length
                 if kind == "shuffled" and not is_enough:
                     assert counts == [count - 1] * 3 and len(set(seen)) == len(seen) == (count - 1) * batch_size
                 else:
@@ -136,8 +139,10 @@ def test_resuming_at_every_step(pair, kind, tmp_path):
     def make():
         if kind == "stream":
             return cm.auto_dataloader(Stream(11), 4)
-        if kind in ("sampler", "own generator"):
-            generator = None if kind == "sampler" else torch.Generator().manual_seed(random.getrandbits(32))
+        if kind == "sampler":
+            return cm.auto_dataloader(range(11), 4, sampler=SubsetRandomSampler(np.arange(11)))
+        if kind == "own generator":
+            generator = torch.Generator().manual_seed(random.getrandbits(32))
             return cm.auto_dataloader(range(11), 4, sampler=RandomSampler(range(11), generator=generator))
         workers = {"num_workers": 1, "persistent_workers": True} if kind == "workers" else {}
         return cm.auto_dataloader(range(11), 4, shuffle=kind != "block", **workers)
@@ -161,6 +166,7 @@ def test_resuming_at_every_step(pair, kind, tmp_path):
     pair.run(check)
 
 
+@expects_warnings
 def test_the_users_samplers(trio):
     def check():
         data = range(100, 114)
@@ -199,6 +205,7 @@ def test_a_stream_that_shuffles_or_has_workers_gives_each_sample_once(pair):
     assert pair.run(check) == [[0, 1], [2, 3]]
 
 
+@expects_warnings
 def test_ranks_out_of_step_are_told(pair):
     def check():
         with pytest.raises(cm.MismatchError, match="9 samples"):
@@ -221,6 +228,7 @@ def test_ranks_out_of_step_are_told(pair):
         (range(4), {"batch_size": 2, "batch_sampler": [[0]]}, ValueError, "neither batch_size"),
         (range(4), {"batch_size": 2, "sampler": itertools.count()}, TypeError, "has no length"),
         (range(4), {"batch_size": 2, "sampler": DistributedSampler(range(4), 2, 1)}, ValueError, "rank 1 of 2"),
+        (range(4), {"batch_sampler": BatchSampler(DistributedSampler(range(4), 1, 0), 2, False)}, ValueError, "plain"),
         (Stream(4), {"batch_size": 2, "shuffle": True}, ValueError, "chooses its own order"),
         (iter(range(4)), {"batch_size": 2}, TypeError, "IterableDataset"),
     ],

@@ -77,6 +77,16 @@ def test_auto_model_keeps_ties_and_fills_meta_models(pair):
     pair.run(check)
 
 
+def test_a_sparse_buffer(pair):
+    def check():
+        model = nn.Linear(2, 2)
+        model.register_buffer("edges", torch.eye(2).to_sparse() * (1 + cm.get_rank()))
+        cm.broadcast_parameters(model, src=1)
+        return model.edges.to_dense().tolist()
+
+    assert pair.run(check) == [[[2, 0], [0, 2]]] * 2
+
+
 def test_the_forms_that_horovod_takes(pair):
     def check():
         for form in (nn.Module.state_dict, nn.Module.named_parameters, nn.Module.parameters):

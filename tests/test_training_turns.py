@@ -77,7 +77,9 @@ def test_every_rank_stops_on_the_same_step(pair, by_signal):
         with cm.StopSignal() as stop:
             for step in range(10):
                 if step == 3 and cm.get_rank() == 1:
-                    signal.raise_signal(signal.SIGTERM) if by_signal else stop.request()
+                    os.kill(os.getpid(), signal.SIGTERM) if by_signal else stop.request()
+                    while not stop.requested:
+                        time.sleep(0.001)
                 if stop.agreed():
                     break
         return step, stop.agreed()

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from compmodel.api import broadcast
+from compmodel.api import assert_same, broadcast
 from compmodel.collectives.calls import sign
 from compmodel.runtime.session import joined
 from compmodel.training.batchnorm import synchronize_batch_norms
-from compmodel.training.gradients import Averager, averager_of, can_learn, slot_of
+from compmodel.training.gradients import Averager, averager_of, can_learn, release, slot_of
 from compmodel.training.modules import layers, move
 from compmodel.training.replicas import DdpReplica, PlainReplica, ignored_names
 from compmodel.training.state import check_optimizer, share_module
@@ -49,31 +49,50 @@ def auto_model(model: nn.Module, sync_bn: bool = False, **ddp_options: Any) -> n
     if arranged and has_peers and not uses_ddp:
         raise ValueError(f"{arranged[0]}= needs torch's DDP, which the {session.name} backend does not have")
 
-    if ddp_options.get("init_sync", True) and not (arranged and uses_ddp):
-        share_module(model, 0, ignored_names(model))
+    averager, released = averager_of(session), release(model.parameters())
+    if ddp_options.get("init_sync", True) and not arranged:
+        share_module(model, 0, ignored_names(model), device)
         ddp_options["init_sync"] = False
-    move(model, device)
+    else:
+        move(model, device)
     if not has_peers:
         return model
-    if sync_bn and uses_ddp and device.type == "cuda":
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model, ddp_options.get("process_group"))
-    elif sync_bn:
-        synchronize_batch_norms(model)
-
-    shares_buffers = all(ddp_options.get(name) is not False for name in _BUFFER_OPTIONS)
-    if not (uses_ddp and any(parameter.requires_grad for parameter in model.parameters())):
-        PlainReplica(model, averager_of(session), shares_buffers)
-        return model
-    if device.type == "cuda":
+    if sync_bn:
+        model = _with_sync_bn(model, uses_ddp and device.type == "cuda", ddp_options.get("process_group"))
+    if uses_ddp and device.type == "cuda":
         torch.cuda.set_device(device)
         ddp_options.setdefault("device_ids", [device])
     if arranged:
         return DistributedDataParallel(model, **ddp_options)
-    options = {name: value for name, value in ddp_options.items() if name not in _BUFFER_OPTIONS}
-    options[_BUFFER_OPTIONS[0]] = False  # The replica shares them.
-    ddp = DistributedDataParallel(model, **options)
-    DdpReplica(ddp, averager_of(session), shares_buffers)
-    return ddp
+
+    shares_buffers = False not in [ddp_options.pop(name, None) for name in _BUFFER_OPTIONS]
+    if uses_ddp and any(parameter.requires_grad for parameter in model.parameters()):
+        model = _in_ddp(model, ddp_options)
+        DdpReplica(model, averager, shares_buffers)
+    else:
+        PlainReplica(model, averager, shares_buffers)
+    for parameter, wire_dtype in released:
+        if slot := slot_of(parameter):
+            slot.wire_dtype = wire_dtype
+    return model
+
+
+def _with_sync_bn(model: nn.Module, uses_torchs: bool, process_group: Any) -> nn.Module:
+    if uses_torchs:
+        return nn.SyncBatchNorm.convert_sync_batchnorm(model, process_group)  # type: ignore[no-any-return]
+    if process_group is not None:
+        raise ValueError("sync_bn=True over a process_group needs a GPU. On the CPU it spans all ranks.")
+    synchronize_batch_norms(model)
+    return model
+
+
+def _in_ddp(model: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
+    # These decide how DDP lays out its buckets, which it would add up without a word if they differed.
+    ignored = ignored_names(model)
+    layouts = {name: p.requires_grad and p.stride() for name, p in model.named_parameters() if name not in ignored}
+    assert_same(layouts, tag="auto_model: strides and requires_grad")
+    options[_BUFFER_OPTIONS[0]] = False  # The replica shares the buffers.
+    return DistributedDataParallel(model, **options)
 
 
 def auto_optim(optimizer: _Optimizer, wire_dtype: torch.dtype | str | None = None) -> _Optimizer:
@@ -109,11 +128,14 @@ def no_sync(model: nn.Module) -> Iterator[None]:
         for layer in layers(model):
             if hasattr(type(layer), "no_sync"):
                 stack.enter_context(layer.no_sync())  # type: ignore[operator]
-        for replica in {slot.replica for slot in map(slot_of, model.parameters()) if slot}:
-            if isinstance(replica, PlainReplica):
-                stack.callback(setattr, replica, "pauses", replica.pauses)
-                replica.pauses += 1
-        yield
+        slots = [slot for slot in map(slot_of, model.parameters()) if slot]
+        for slot in slots:
+            slot.pauses += 1
+        try:
+            yield
+        finally:
+            for slot in slots:
+                slot.pauses -= 1
 
 
 def _adopt(averager: Averager, parameters: list[torch.Tensor], wire_dtype: torch.dtype | None) -> None:

@@ -6,23 +6,28 @@ of them used, and average those that DDP has not. A parameter that no rank used 
 
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from compmodel.api import all_reduce
+from compmodel.api import all_gather, all_reduce
 from compmodel.collectives.group import Group
-from compmodel.errors import UsageError
+from compmodel.errors import MismatchError, UsageError
 from compmodel.reporting import call_site
 from compmodel.runtime.session import Session, active
 from compmodel.training.autograd import after_backward, current_pass, unfrozen, zero_gradient
 
 # How a rank used a parameter. The greatest over the ranks counts.
 _UNUSED, _SPARSE, _DENSE = range(3)
+_OUT_OF_ORDER = (
+    "this backward pass went through several DDP models, and the ranks left different parameters unused, so DDP may "
+    "have mixed up their gradients. Pass find_unused_parameters=True to cm.auto_model."
+)
 
 
 class Replica(Protocol):
@@ -32,10 +37,10 @@ class Replica(Protocol):
     """Whether DDP is going to average the next pass."""
 
     def is_paused(self) -> bool:
-        """Whether gradients are only to accumulate, as under `no_sync`."""
+        """Whether the program has told DDP not to average."""
 
-    def complete(self) -> Sequence["Slot"]:
-        """Let DDP finish an armed pass. Returns the slots that had no gradient, and were given a zero one for that."""
+    def complete(self) -> dict["Slot", bool]:
+        """Let DDP finish an armed pass. Returns the slots that it added zeros to, and whether each had a gradient."""
 
     def end_step(self) -> None:
         """With all ranks: leave nothing for the next forward pass to communicate, as not every rank may make one."""
@@ -45,16 +50,25 @@ class Replica(Protocol):
 class Slot:
     """What is known of one parameter. It holds the parameter weakly, and the parameter's hook holds it."""
 
-    parameter: "weakref.ref[torch.Tensor]"
+    parameter: Callable[[], torch.Tensor | None]
     averager: "Averager"
     number: int
     """The same on every rank."""
+    hook: RemovableHandle | None = None
     replica: Replica | None = None
     is_ddps: bool = False
     """Whether it is in DDP's buckets."""
     wire_dtype: torch.dtype | None = None
     last_used_in: int = -1
     """The averager's `round` in which it last got a gradient."""
+    pauses: int = 0
+    """How many `no_sync` blocks it is in."""
+
+    def is_paused(self) -> bool:
+        """Whether its gradient is only to accumulate."""
+        if self.replica is None:
+            return self.pauses > 0
+        return not self.replica.is_armed and (self.pauses > 0 or self.replica.is_paused())
 
 
 _slots = WeakIdKeyDictionary()
@@ -74,19 +88,36 @@ def slot_of(parameter: torch.Tensor) -> Slot | None:
     return slot
 
 
+def release(parameters: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, torch.dtype | None]]:
+    """Stop watching those parameters that are in no model yet, and return each with its `wire_dtype`.
+
+    A move to some devices swaps a parameter's insides, which torch refuses under a weak reference.
+    """
+    released = []
+    for parameter in parameters:
+        if (slot := slot_of(parameter)) and slot.hook and slot.replica is None:
+            del _slots[parameter]
+            slot.hook.remove()
+            slot.parameter = lambda: None
+            released.append((parameter, slot.wire_dtype))
+    return released
+
+
 def can_learn(parameter: torch.Tensor) -> bool:
     """Whether it may ever get a gradient. One that is frozen now may be unfrozen later."""
     return (parameter.is_floating_point() or parameter.is_complex()) and not parameter.is_inference()
 
 
-def average(gradients: Sequence[torch.Tensor], group: Group, wire_dtype: torch.dtype | None) -> list[torch.Tensor]:
+def average(
+    gradients: Sequence[torch.Tensor], group: Group, wire_dtype: torch.dtype | None, tag: str = "gradients"
+) -> list[torch.Tensor]:
     """The means over the ranks. Dense gradients are fused into buckets and written in place. Sparse ones are new."""
     dense = [gradient for gradient in gradients if not gradient.is_sparse]
     sparse = [gradient.coalesce() for gradient in gradients if gradient.is_sparse]
     with torch.no_grad():
         if dense:
-            all_reduce(dense, "mean", inplace=True, wire_dtype=wire_dtype, group=group, tag="gradients")
-        means = iter(all_reduce(sparse, "mean", group=group, tag="sparse gradients") if sparse else ())
+            all_reduce(dense, "mean", inplace=True, wire_dtype=wire_dtype, group=group, tag=tag)
+        means = iter(all_reduce(sparse, "mean", group=group, tag=f"sparse {tag}") if sparse else ())
     return [next(means) if gradient.is_sparse else gradient for gradient in gradients]
 
 
@@ -100,7 +131,7 @@ class Averager:
         """How many passes have been averaged."""
         self._slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
         self._count = 0
-        self._used: weakref.WeakSet[Slot] = weakref.WeakSet()
+        self._used: set[Slot] = set()
         self._due: dict[Replica | None, None] = {}
         self._queued_in = -1
         self._is_finishing = False
@@ -119,12 +150,11 @@ class Averager:
         if slot and slot.averager is self:
             return slot
         if slot:  # From a job that has ended. Its hook now serves this one.
-            slot.averager, slot.number, slot.replica, slot.is_ddps = self, self._count, None, False
-            slot.last_used_in = -1
+            slot.averager, slot.number, slot.replica, slot.last_used_in = self, self._count, None, -1
         else:
             slot = _slots[parameter] = Slot(weakref.ref(parameter), self, self._count)
             with unfrozen([parameter]):
-                parameter.register_post_accumulate_grad_hook(functools.partial(_on_gradient, slot))
+                slot.hook = parameter.register_post_accumulate_grad_hook(functools.partial(_on_gradient, slot))
         self._slots[slot.number] = slot
         self._count += 1
         return slot
@@ -134,7 +164,7 @@ class Averager:
         if self._is_finishing:
             return
         self._used.add(slot)
-        if slot.replica and slot.replica.is_paused():
+        if slot.is_paused():
             return
         slot.last_used_in = self.round
         self._due[slot.replica] = None
@@ -154,22 +184,30 @@ class Averager:
             self._model.flush()
             usage = self._take_usage()
             armed = [replica for replica in due if replica and replica.is_armed]
-            filled = [slot for replica in armed for slot in replica.complete()]
+            filled = {slot: had for replica in armed for slot, had in replica.complete().items()}
             all_reduce(usage, "max", inplace=True, group=self.world, tag="end of backward")
-            for slot in filled:
-                if not usage[slot.number] and (parameter := slot.parameter()) is not None:
+            if len(armed) > 1:
+                self._check_order(filled)
+            for slot, had_gradient in filled.items():
+                if not (had_gradient or usage[slot.number]) and (parameter := slot.parameter()) is not None:
                     parameter.grad = None
             self._average(usage, armed)
         finally:
             self.round += 1
             self._is_finishing = False
 
+    def _check_order(self, filled: Iterable[Slot]) -> None:
+        """A model with gaps finishes last, so ranks with different gaps may finish their models in different orders."""
+        gaps = all_gather(frozenset(slot.number for slot in filled), group=self.world, tag="unused parameters")
+        if len(set(gaps)) > 1:
+            raise MismatchError(f"rank {self.world.global_rank}, at {call_site()}: {_OUT_OF_ORDER}")
+
     def _take_usage(self) -> np.ndarray:
         """How this rank has used each parameter since it was last averaged. Those under `no_sync` wait."""
         usage = np.full(self._count, _UNUSED, np.int8)
-        used, self._used = self._used, weakref.WeakSet()
+        used, self._used = self._used, set()
         for slot in used:
-            if slot.replica and slot.replica.is_paused():
+            if slot.is_paused():
                 self._used.add(slot)
             elif (parameter := slot.parameter()) is not None and parameter.grad is not None:
                 usage[slot.number] = _SPARSE if parameter.grad.is_sparse else _DENSE

@@ -31,6 +31,9 @@ class Loader(DataLoader[Any]):
             self._progress.deliver()
             yield batch
 
+    def __len__(self) -> int:
+        return self.dataset.count_batches() if isinstance(self.dataset, DealtStream) else super().__len__()
+
     @property
     def loss_weight(self) -> float:
         """The size of this rank's latest batch, over the mean size on all ranks.
@@ -83,6 +86,8 @@ def auto_dataloader(
         raise ValueError(f"{orders[0]}= and {orders[1]}= both choose the order. Pass one of them.")
     if batch_sampler is not None and (batch_size is not None or drop_last):
         raise ValueError("batch_sampler= makes the batches, so it goes with neither batch_size= nor drop_last=")
+    if samplers.is_presplit(batch_sampler) or samplers.is_presplit(getattr(batch_sampler, "sampler", None)):
+        raise ValueError("this batch_sampler makes one rank's batches already. Pass it to a plain DataLoader.")
     size = get_world_size() if batch_sampler is not None else _check_batch_size(batch_size)
     if seed is None:
         seed = int(torch.randint(_SEEDS, (), generator=options.get("generator"), device="cpu")) if orders else 0

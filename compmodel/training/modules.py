@@ -36,6 +36,11 @@ def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     )
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is a plain block of numbers, which a collective can write into."""
+    return tensor.layout is torch.strided and not tensor.is_quantized
+
+
 def place_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
     """The submodule that holds a tensor, and the attribute under which it does."""
     path, _, attribute = name.rpartition(".")
@@ -45,6 +50,16 @@ def place_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
 def put_tensor(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
     """Make `tensor` the parameter or buffer called `name`."""
     setattr(*place_of(module, name), tensor)
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give `tensor` the insides of `other`. It stays the same object, for the sake of an optimizer that holds it."""
+    vars(other).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, other)
+    # The object keeps its tables of hooks, but autograd would never look at them again unless they are set anew.
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, table)) is not None:
+            setattr(tensor, table, hooks)
 
 
 def move(module: nn.Module, device: torch.device) -> None:
@@ -57,6 +72,5 @@ def move(module: nn.Module, device: torch.device) -> None:
     for name, parameter in parameters.items():
         if (moved := module.get_parameter(name)) is not parameter:
             if parameter.device != moved.device:
-                vars(moved).update(vars(parameter))
-                torch.utils.swap_tensors(parameter, moved)
+                become(parameter, moved)
             put_tensor(module, name, parameter)

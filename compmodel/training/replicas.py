@@ -1,18 +1,18 @@
 """A model's copy on one rank: plain, or inside torch's DDP."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.parallel import DistributedDataParallel
 
 from compmodel.api import broadcast
 from compmodel.training.autograd import unfrozen, zero_gradient
 from compmodel.training.gradients import Averager, Slot, average, can_learn, slot_of
-from compmodel.training.modules import place_of
+from compmodel.training.modules import is_dense, place_of
 
 
 def ignored_names(module: nn.Module) -> frozenset[str]:
@@ -25,32 +25,41 @@ class PlainReplica:
 
     def __init__(self, module: nn.Module, averager: Averager, shares_buffers: bool) -> None:
         self.is_armed = False
-        self.pauses = 0
-        """How many `no_sync` blocks the model is in."""
         self._averager = averager
         ignored = ignored_names(module)
         self.slots = averager.watch(p for name, p in module.named_parameters() if name not in ignored and can_learn(p))
         for slot in self.slots:
-            slot.replica = self
+            slot.replica, slot.is_ddps = self, False
         # Buffers that are not saved are caches, which may well differ in size between the ranks.
         saved = module.state_dict(keep_vars=True).keys() - ignored if shares_buffers else ()
-        places = [place_of(module, name) for name, _ in module.named_buffers() if name in saved]
+        places = [
+            place_of(module, name) for name, buffer in module.named_buffers() if name in saved and is_dense(buffer)
+        ]
         self._buffers = [(weakref.ref(owner), attribute) for owner, attribute in places]
 
     def is_paused(self) -> bool:
-        """Whether gradients are only to accumulate."""
-        return self.pauses > 0
+        """There is no DDP to be told."""
+        return False
 
-    def complete(self) -> Sequence[Slot]:
+    def complete(self) -> dict[Slot, bool]:
         """There is nothing to finish."""
-        return ()
+        return {}
 
     def end_step(self) -> None:
         """Give every rank the buffers of rank 0."""
-        buffers = [getattr(owner(), attribute, None) for owner, attribute in self._buffers]
-        # Through `data`, so that a graph that has saved a buffer can still be differentiated.
-        if present := [buffer.data for buffer in buffers if buffer is not None]:
-            broadcast(present, 0, inplace=True, group=self._averager.world, tag="buffers")
+        kinds: dict[object, list[torch.Tensor]] = {}
+        for owner, attribute in self._buffers:
+            if (buffer := getattr(owner(), attribute, None)) is not None:
+                # Through `data`, so that a graph that has saved a buffer can still be differentiated.
+                kinds.setdefault((buffer.dtype, buffer.device), []).append(buffer.data)
+        if not kinds:
+            return
+        # Batch norms have hundreds of tiny buffers, which torch joins and splits faster than Python can list them.
+        world, flats = self._averager.world, list(map(_flatten_dense_tensors, kinds.values()))
+        broadcast(flats, 0, inplace=True, group=world, tag="buffers")
+        if world.global_rank:
+            for flat, buffers in zip(flats, kinds.values(), strict=True):
+                torch._foreach_copy_(buffers, _unflatten_dense_tensors(flat, buffers))
 
 
 class DdpReplica(PlainReplica):
@@ -84,23 +93,21 @@ class DdpReplica(PlainReplica):
 
     def is_paused(self) -> bool:
         """Under `join` too: ranks that have run out of data answer DDP's own calls, and no others."""
-        if self.is_armed:
-            return False
         ddp = self._ddp()
-        return self.pauses > 0 or bool(ddp and (not ddp.require_backward_grad_sync or ddp._join_config.enable))
+        return bool(ddp and (not ddp.require_backward_grad_sync or ddp._join_config.enable))
 
-    def complete(self) -> Sequence[Slot]:
+    def complete(self) -> dict[Slot, bool]:
         """Give DDP zeros for the parameters that it is still waiting for."""
         self.is_armed = False
         left_out = [slot for slot in self._own if slot.last_used_in != self._averager.round]
         if not (left_out and self._fills_gaps):
-            return ()
+            return {}
         parameters = {slot: parameter for slot in left_out if (parameter := slot.parameter()) is not None}
-        had_none = [slot for slot, parameter in parameters.items() if parameter.grad is None]
+        had_gradient = {slot: parameter.grad is not None for slot, parameter in parameters.items()}
         zeros = [zero_gradient(parameter, slot in self._sparse) for slot, parameter in parameters.items()]
         with unfrozen(parameters.values()):
             torch.autograd.backward(list(parameters.values()), zeros)
-        return had_none
+        return had_gradient
 
     def end_step(self) -> None:
         """Do now what DDP would in the next forward pass, where it hangs if only some ranks go on to evaluate."""
@@ -135,7 +142,8 @@ class DdpReplica(PlainReplica):
         self._buckets.append((buffer, future))
         if bucket.is_last():
             buckets, self._buckets = self._buckets, []
-            means = average([buffer for buffer, _ in buckets], self._averager.world, wire_dtype)
+            tag = f"gradients of parameters {self.slots[0].number} to {self.slots[-1].number}"
+            means = average([buffer for buffer, _ in buckets], self._averager.world, wire_dtype, tag)
             for (_, waiting), mean in zip(buckets, means, strict=True):
                 waiting.set_result(mean)
         return future

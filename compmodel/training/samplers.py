@@ -125,7 +125,7 @@ class DrawnSampler(ShuffledSampler):
         return super()._shared(position)
 
     def _draw(self) -> list[Any]:
-        return list(itertools.islice(self.source, len(self.source)))
+        return list(map(_plain, itertools.islice(self.source, len(self.source))))
 
     def _sizes_at(self, position: Position) -> list[int]:
         drawn = len(position.order or ())
@@ -148,7 +148,7 @@ class DrawnBatchSampler(DrawnSampler):
         return self._shared(self.progress.upcoming)
 
     def _draw(self) -> list[Any]:
-        return [list(batch) for batch in super()._draw()]
+        return [list(map(_plain, batch)) for batch in super()._draw()]
 
     def _sizes_at(self, position: Position) -> list[int]:
         sizes = evened([len(batch) for batch in position.order or ()], self.num_replicas)
@@ -164,20 +164,20 @@ class DrawnBatchSampler(DrawnSampler):
 
 
 class PresplitSampler(RankSampler):
-    """The user's `DistributedSampler`, which has chosen this rank's samples already."""
+    """The user's `DistributedSampler`, or one like it, which has chosen this rank's samples already."""
 
     def __init__(self, source: Any, batch_size: int, drop_last: bool, progress: Progress) -> None:
         super().__init__(source, batch_size, drop_last, progress)
         if (source.rank, source.num_replicas) != (self.rank, self.num_replicas):
             raise ValueError(
-                f"this DistributedSampler is for rank {source.rank} of {source.num_replicas}, but this is rank "
-                f"{self.rank} of {self.num_replicas}. Leave it out, and pass shuffle={source.shuffle}."
+                f"this sampler is for rank {source.rank} of {source.num_replicas}, but this is rank "
+                f"{self.rank} of {self.num_replicas}. Leave it out: auto_dataloader divides the samples itself."
             )
-        if (padding := self._length() - len(source.dataset)) > 0:
+        if type(source) is DistributedSampler and (padding := self._length() - len(source.dataset)) > 0:  # type: ignore[arg-type]
             warnings.warn(
                 f"this DistributedSampler repeats {padding} samples in each epoch. "
                 f"Leave it out, and pass shuffle={source.shuffle}, to read each sample once.",
-                stacklevel=4,
+                stacklevel=3,
             )
         self._epoch_last_set = 0
 
@@ -185,19 +185,30 @@ class PresplitSampler(RankSampler):
         return len(self.source) * self.num_replicas
 
     def _start(self) -> Position:
-        if self.source.epoch != self._epoch_last_set:  # The program calls `set_epoch` itself.
-            self.set_epoch(self.source.epoch)
-        self._epoch_last_set = self.progress.upcoming.epoch
-        self.source.set_epoch(self._epoch_last_set)
+        if (epoch := getattr(self.source, "epoch", self._epoch_last_set)) != self._epoch_last_set:
+            self.set_epoch(epoch)  # The program calls the sampler's `set_epoch` itself.
+        if hasattr(self.source, "set_epoch"):
+            self._epoch_last_set = self.progress.upcoming.epoch
+            self.source.set_epoch(self._epoch_last_set)
         return self.progress.upcoming
 
     def _samples(self, position: Position, total: int) -> Sequence[Any]:
         return list(self.source)
 
 
+def _plain(index: Any) -> Any:
+    """Samplers often yield tensors or numpy scalars, which are slow to send and which `torch.load` may refuse."""
+    return index.tolist() if hasattr(index, "tolist") else index
+
+
+def is_presplit(sampler: Any) -> bool:
+    """Whether a sampler is one rank's. Those that do not derive from `DistributedSampler` still use its names."""
+    return hasattr(sampler, "rank") and hasattr(sampler, "num_replicas")
+
+
 def kind_for(sampler: Any) -> type[RankSampler]:
     """The class that divides a user's sampler among the ranks."""
-    if isinstance(sampler, DistributedSampler):
+    if is_presplit(sampler):
         return PresplitSampler
     return RankSampler if isinstance(sampler, SequentialSampler | Sequence) else DrawnSampler
 

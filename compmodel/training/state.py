@@ -10,7 +10,7 @@ from compmodel.api import all_reduce, assert_same, broadcast
 from compmodel.reporting import name_type
 from compmodel.runtime import getters
 from compmodel.tensors.tree import flatten
-from compmodel.training.modules import named_tensors, put_tensor, unwrap
+from compmodel.training.modules import become, is_dense, move, named_tensors, put_tensor, unwrap
 
 
 class _Blueprint(NamedTuple):
@@ -43,8 +43,10 @@ def broadcast_parameters(module_or_state: Any, src: int = 0) -> None:
         state.update(received)
 
 
-def share_module(module: nn.Module, src: int, skipped: frozenset[str] = frozenset()) -> None:
-    """`broadcast_parameters` for a module, but for the `skipped` names."""
+def share_module(
+    module: nn.Module, src: int, skipped: frozenset[str] = frozenset(), device: torch.device | None = None
+) -> None:
+    """`broadcast_parameters` for a module, but for the `skipped` names. It is first moved to `device`, if given."""
     is_source = getters.get_rank() == src
     blueprints, extra_states = broadcast(_describe(module) if is_source else None, src, tag="broadcast_parameters")
     if hollow := [name for name, blueprint in blueprints.items() if blueprint.device_kind == "meta"]:
@@ -52,9 +54,15 @@ def share_module(module: nn.Module, src: int, skipped: frozenset[str] = frozense
             f"{hollow[0]} is on the meta device on rank {src}, so there is nothing to send. Load the weights there."
         )
     _materialize(module, blueprints)
+    if device is not None:
+        move(module, device)
     tensors = {name: tensor for name, tensor in named_tensors(module).items() if name not in skipped}
+    others = {name: tensors.pop(name) for name, tensor in list(tensors.items()) if not is_dense(tensor)}
     broadcast(tensors, src, inplace=True, tag="broadcast_parameters")
+    others = broadcast(others, src, tag="broadcast_parameters")
     if not is_source:
+        for name, tensor in others.items():
+            put_tensor(module, name, tensor)
         for name, extra_state in extra_states.items():
             module.get_submodule(name).set_extra_state(extra_state)
 
@@ -105,6 +113,4 @@ def _materialize(module: nn.Module, blueprints: dict[str, _Blueprint]) -> None:
             room = torch.empty_like(tensor, dtype=dtype, device=own if own.type == device_kind else device_kind)
             if isinstance(tensor, nn.Parameter):
                 room = nn.Parameter(room, tensor.requires_grad)
-            vars(room).update(vars(tensor))
-            # The object stays the same, for the sake of an optimizer that holds it already.
-            torch.utils.swap_tensors(tensor, room)
+            become(tensor, room)

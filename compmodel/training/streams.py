@@ -28,7 +28,12 @@ class DealtStream(IterableDataset[list[Any]]):
         self._rank, self._ranks = get_rank(), get_world_size()
 
     def __len__(self) -> int:
-        return sum(size > self._rank for size in self._sizes(len(self._reader.dataset)))  # type: ignore[arg-type]
+        """The length of the whole stream, which is what a program means by `len(loader.dataset)`."""
+        return len(self._reader.dataset)  # type: ignore[arg-type]
+
+    def count_batches(self) -> int:
+        """The number of batches that this rank gets in an epoch."""
+        return sum(size > self._rank for size in self._sizes(len(self)))
 
     def __iter__(self) -> Iterator[list[Any]]:
         position = self._progress.upcoming
