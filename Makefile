@@ -77,11 +77,11 @@ $(VENV)/.dev: $(PACKAGE) | $(VENV)/bin/python
 # These two install every time, because another checkout may have used the environment since.
 horovod-env:
 	test -x $(HOROVOD)/bin/python || $(PYTHON) -m venv $(HOROVOD)
-	$(HOROVOD)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[test]" setuptools wheel
+	$(HOROVOD)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[ignite,test]" setuptools wheel
 	scripts/install-horovod.sh $(HOROVOD)/bin/python $(CACHE)/wheels
 
 xla-env:
 	test -x $(XLA)/bin/python || $(PYTHON) -m venv $(XLA)
 	grep -v '^torch==' constraints.txt > $(XLA)/constraints.txt
-	$(XLA)/bin/python -m pip install --quiet --constraint $(XLA)/constraints.txt --editable ".[test]" \
+	$(XLA)/bin/python -m pip install --quiet --constraint $(XLA)/constraints.txt --editable ".[ignite,test]" \
 		torch==2.9.0 torch-xla==2.9.0

@@ -6,7 +6,10 @@ So everything is one program, an int32 maximum, padded to a few sizes. The base 
 import importlib
 import importlib.util
 import os
+import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +60,7 @@ class XlaModel(ComputationModel):
         self.ranks_are_threads = replicas > 1
         self.notes_are_cheap = replicas == size
         self._device: torch.device = xla.device()
+        self._all_started_by = time.monotonic() + 1
         _starts.count += 1
         self._room = _rooms.setdefault(_starts.count, _Room(replicas))
         _rooms.pop(_starts.count - 2, None)
@@ -110,6 +114,10 @@ class XlaModel(ComputationModel):
             xla._XLAC._set_all_reduce_token(str(self._device), token)
         tensor.copy_(merged[: len(tensor)])
 
+    def flush(self) -> None:
+        _xla().device(self._device.index)
+        _xla().sync(reset_scope=False)
+
     def interrupt(self) -> None:
         super().interrupt()
         self._room.barrier.abort()
@@ -118,10 +126,19 @@ class XlaModel(ComputationModel):
         self._room.notes[self.topology.rank] = note
 
     def read_notes(self) -> dict[int, bytes] | None:
+        # A replica that ends before it has joined leaves no note, and torch-xla would wait for this one for ever.
+        if time.monotonic() > self._all_started_by and 0 < _running_replicas() < self._room.barrier.parties:
+            self._room.barrier.abort()
         return dict(self._room.notes) if self.notes_are_cheap else None
 
     def close(self, failed: bool) -> None:
         self._room.barrier.abort()
+
+
+def _running_replicas() -> int:
+    """How many threads are inside the function that `torch_xla.launch` runs for each replica."""
+    stacks = (traceback.walk_stack(frame) for frame in sys._current_frames().values())
+    return sum(any(frame.f_code.co_name == "_thread_fn" for frame, _ in stack) for stack in stacks)
 
 
 def _call(index: int, rank_main: Callable[[], None]) -> None:

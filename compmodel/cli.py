@@ -75,7 +75,7 @@ def _value_faults() -> list[str]:
     rank, size = getters.get_rank(), getters.get_world_size()
     faults: list[str] = []
     values = sample_values(rank)
-    results = [
+    results: list[tuple[str, object, object]] = [
         ("broadcast", api.broadcast(values, size - 1), sample_values(size - 1)),
         ("all_gather", api.all_gather((rank, str(rank))), [(other, str(other)) for other in range(size)]),
         ("all_reduce", api.all_reduce(torch.ones(99999, device=getters.device())).cpu(), torch.ones(99999) * size),

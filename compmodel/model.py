@@ -123,6 +123,9 @@ class ComputationModel(ABC):
         """Create torch's default process group if this backend has one, and say whether it has."""
         return False
 
+    def flush(self) -> None:  # noqa: B027 (optional)
+        """Run the work that a device such as XLA has only recorded so far. Training calls this once a step."""
+
     def close(self, failed: bool) -> None:  # noqa: B027 (optional)
         """Release what the model holds, without waiting for peers. `failed`: the process is ending by an exception."""
 

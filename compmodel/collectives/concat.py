@@ -10,6 +10,7 @@ from compmodel.collectives.gather import all_gather
 from compmodel.tensors import tree
 from compmodel.tensors.padding import pad_to
 from compmodel.tensors.tree import Disagreement, Pairing, Path, describe_node
+from compmodel.wire.memory import CPU, allocate
 
 
 def all_gather_cat(channel: Channel, value: Any, device: torch.device | None) -> Any:
@@ -66,6 +67,8 @@ def _concatenate(path: Path, leaves: dict[int, Any], dim: int, pad_value: Any) -
     if any(len(set(sizes)) > 1 for axis, sizes in enumerate(lengths) if axis != dim):
         if pad_value is None:
             raise _disagreement(path, leaves, f"Only dimension {dim} may differ, unless you pass pad_value.")
+        if not _fits(pad_value, arrays[0]):
+            raise _disagreement(path, leaves, f"pad_value={pad_value!r} does not fit their dtype.")
         widest = list(map(max, lengths))
         arrays = [pad_to(array, [*widest[:dim], array.shape[dim], *widest[dim + 1 :]], pad_value) for array in arrays]
     if isinstance(arrays[0], np.ndarray):
@@ -73,6 +76,15 @@ def _concatenate(path: Path, leaves: dict[int, Any], dim: int, pad_value: Any) -
     # If some ranks' tensors are on the host, the result is where the others are.
     device = next((array.device for array in arrays if not array.is_cpu), None)
     return torch.cat([array.to(device) for array in arrays] if device else arrays, dim)
+
+
+def _fits(value: Any, array: Any) -> bool:
+    """torch would wrap -100 round to 156 in a uint8 tensor, and cut 0.5 to 0."""
+    try:
+        stored = pad_to(allocate(array.dtype, [0], CPU), [1], value).item()
+    except (OverflowError, RuntimeError, TypeError, ValueError):
+        return False
+    return isinstance(stored, float | complex) or bool(stored == value)
 
 
 def _disagreement(path: Path, leaves: dict[int, Any], remedy: str) -> Disagreement:

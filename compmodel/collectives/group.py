@@ -49,7 +49,8 @@ class Group:
         self._model = model
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        self._closed = False
+        self.is_closed = False
+        """Whether `cm.finalize` has ended the group."""
         self._failure: BaseException | None = None
         self._background: Background | None = None
         self._channels: dict[int | None, Channel] = {}
@@ -105,7 +106,7 @@ class Group:
                     self._background.drain()
             return self._perform(operation, signature, value, device, timeout, peer, None)
         finally:
-            if not self._closed:
+            if not self.is_closed:
                 self._lock.release()
 
     def check_peer(self, argument: str, peer: Any) -> int:
@@ -122,13 +123,13 @@ class Group:
 
     def close(self, traceback: str | None = None) -> None:
         """Leave the group without waiting for its members."""
-        if self._closed or self._model is None:
+        if self.is_closed or self._model is None:
             return
         is_idle = self._lock.acquire(False)
         if not is_idle or (self._background and self._background.pending):
             self._abandon(PeerError(f"rank {self.global_rank} finalized with a call still in progress"))
             is_idle = is_idle or self._lock.acquire(timeout=_CLOSING_SECONDS)
-        self._closed = True
+        self.is_closed = True
         # Memory that a thread may still be waiting on must stay mapped.
         if is_idle and (self._background is None or self._background.stop(_CLOSING_SECONDS)):
             for channel in reversed(self._channels.values()):
@@ -159,7 +160,10 @@ class Group:
             channel.settled, channel.queued_at = False, site
             channel.transport.timeout = self.timeout
             try:
-                channel.call = channel.sign(*signature)
+                try:
+                    channel.call = channel.sign(*signature)
+                except TypeError:  # The cache cannot hash an argument. The checks will say what is wrong with it.
+                    channel.call = calls.sign(channel.ranks, *signature)
                 if timeout is not None:
                     channel.transport.timeout = calls.check_timeout(timeout)
                 if device is not None:
@@ -230,7 +234,7 @@ class Group:
             )
         if os.getpid() != self._pid:
             return UsageError(f"{where}: {IN_FORKED_PROCESS}")
-        if self._closed:
+        if self.is_closed:
             return UsageError(f"{where}: this group ended with cm.finalize(). Call cm.new_group again.")
         return UsageError(f"{where}: {_IN_USE}")
 

@@ -3,7 +3,6 @@
 Ranks whose layouts hash alike send raw bytes in a canonical order. Otherwise they gather outlines and pair by key.
 """
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -28,12 +27,11 @@ class Dense(NamedTuple):
     differentiable: bool
 
 
-@dataclass(frozen=True)
 class Stub:
-    """Stands for a dense leaf in an outline."""
+    """Stands for a dense leaf in an outline. It is a leaf itself, which a dataclass would not be."""
 
-    index: int
-    dense: Dense
+    def __init__(self, index: int, dense: Dense) -> None:
+        self.index, self.dense = index, dense
 
     def __str__(self) -> str:
         return f"{self.dense.dtype} of shape {tuple(self.dense.shape)}"

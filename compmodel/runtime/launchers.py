@@ -16,6 +16,7 @@ from compmodel.topology import ALONE, Launch, Topology
 
 Environment = Mapping[str, str]
 NO_LAUNCHER = Launch("none", ALONE, ("serial",))
+PROCESS_GROUP = "the program's process group"
 _TORCH_BACKENDS = ("nccl", "gloo")
 _LOOPBACK = "127.0.0.1"
 
@@ -240,7 +241,7 @@ def _from_process_group() -> Launch | None:
             break
     topology = ALONE if topology.world_size == 1 else topology
     backends = _TORCH_BACKENDS if "nccl" in dist.get_backend_config() else _TORCH_BACKENDS[1:]
-    return Launch("the program's process group", topology, backends)
+    return Launch(PROCESS_GROUP, topology, backends)
 
 
 def _from_xla_runtime() -> Launch | None:

@@ -164,9 +164,21 @@ def _start(name: str, patience: float, timeout: float, options: dict[str, Any], 
         model.topology = model.topology.completed_by(Topology.of_hosts(model.topology.rank, session.world.hosts))
         _sessions.add(session)
         _publish(session)
+        if model.ranks_are_threads:
+            _end_with_this_task()
         return session
     finally:
         lock.release()
+
+
+def _end_with_this_task() -> None:
+    """`atexit` for a rank that is a task in a thread pool, as XLA's replicas are. Its thread lives on after it ends."""
+    if getattr(current, "ends_with_task", False):
+        return
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "concurrent.futures.thread" and frame.f_code.co_name == "run":
+            vars(current)["ends_with_task"] = True
+            frame.f_locals["self"].future.add_done_callback(lambda task: end(describe_failure(task.exception())))
 
 
 def _publish(session: Session) -> None:

@@ -9,7 +9,7 @@ STANDARD_CLASSES = _names(
     argparse="Namespace",
     array="array",
     builtins="bool bytearray bytes complex dict float frozenset int list object range set slice str tuple type "
-    "Ellipsis NotImplemented",
+    "Ellipsis NotImplemented NotImplementedType ellipsis",
     collections="ChainMap Counter OrderedDict UserDict UserList UserString defaultdict deque",
     dataclasses="_MISSING_TYPE",
     datetime="date datetime time timedelta timezone tzinfo",

@@ -1,0 +1,176 @@
+"""Each real backend: the conformance suite, its own launcher, and what is particular to it."""
+
+import sys
+
+import pytest
+import torch
+from exact import assert_exact
+from support import BACKEND, horovodrun, mpiexec, run, torchrun, write_script
+
+import compmodel as cm
+from compmodel.testing import check_backend
+
+
+@pytest.mark.every_backend
+def test_conformance(rank_pools):
+    rank_pools(3, BACKEND).run(check_backend, BACKEND, timeout=240)
+
+
+def test_the_serial_model_conforms():
+    check_backend("serial")
+
+
+def test_the_suite_catches_a_backend_that_goes_through_float32(pair):
+    def check():
+        from compmodel.backends.native import GlooModel
+
+        class Lossy(GlooModel):
+            def broadcast(self, tensor, src):
+                super().broadcast(tensor, src)
+                if self.topology.rank != src and len(tensor) > 100000:
+                    cells = tensor[: len(tensor) // 4 * 4].clone().view(torch.int32)
+                    tensor[: len(cells) * 4] = (cells + 2**25).float().int().sub(2**25).view(torch.uint8)
+
+        cm.register_backend("lossy", Lossy)
+        check_backend("lossy")
+
+    with pytest.raises(cm.PeerError, match="AssertionError: broadcast of sample"):
+        pair.run(check)
+
+
+def test_a_backend_without_optional_calls_refuses_them_on_either_transport(pair):
+    def check():
+        from compmodel.backends.native import GlooModel
+
+        class Basic(GlooModel):
+            send, subgroup = cm.ComputationModel.send, cm.ComputationModel.subgroup
+
+        cm.register_backend("basic", Basic)
+        cm.finalize()
+        cm.initialize("basic")
+        if cm.get_rank() == 0:
+            for call in (lambda: cm.send(1, 1), lambda: cm.recv(1), lambda: cm.new_group([0])):
+                with pytest.raises(cm.NotSupportedError):
+                    call()
+        return cm.all_reduce(1)
+
+    assert pair.run(check) == [2, 2]
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("pair", ["backend"], indirect=True)
+def test_a_small_call_is_one_round(pair):
+    def check():
+        transport = cm.runtime.session.joined().world._channels[None].transport
+        value = {"loss": torch.tensor(0.5), "step": 3}
+        for call in (cm.broadcast, cm.all_gather, cm.gather, cm.all_reduce, cm.all_gather_cat, cm.assert_same):
+            before = transport.step
+            call(value)
+            assert transport.step - before == 1, call
+
+    pair.run(check)
+
+
+LAUNCHED = """
+    import sys, compmodel as cm
+
+    def main(index=0):
+        sys.stdout.write(f"found {cm.backend()} {cm.all_gather(cm.get_rank())}\\n")
+        sys.stdout.flush()
+        cm.barrier()
+        if cm.get_rank() == 1:
+            raise KeyError("the cause")
+        cm.barrier()
+
+    if __name__ == "__main__":
+        if sys.argv[1] == "xla":
+            import torch_xla
+            torch_xla.launch(main)
+        else:
+            main()
+"""
+LAUNCHERS = {"gloo": torchrun(2), "mpi": mpiexec(2), "horovod": horovodrun(2), "xla": [sys.executable]}
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("shared_memory", ["1", "0"])
+def test_auto_follows_the_launcher_and_an_exception_ends_the_job(tmp_path, shared_memory):
+    command = [*LAUNCHERS[BACKEND], write_script(tmp_path, LAUNCHED), BACKEND]
+    code, output = run(command, {"CPU_NUM_DEVICES": "2", "COMPMODEL_SHM": shared_memory}, timeout=90, check=False)
+    assert output.count(f"found {BACKEND} [0, 1]") == 2, output
+    assert code != 0
+    assert "the cause" in output
+
+
+@pytest.mark.xla
+def test_a_replica_that_raises_before_it_joins_ends_the_job(tmp_path):
+    script = write_script(tmp_path, LAUNCHED.replace("def main(index=0):", "def main(index):\n        1 / index"))
+    code, output = run([sys.executable, script, "xla"], {"CPU_NUM_DEVICES": "2"}, timeout=90, check=False)
+    assert code != 0
+    assert "ZeroDivisionError" in output
+
+
+@pytest.mark.mpi
+def test_mpi_will_not_leave_torchruns_ranks_alone(tmp_path):
+    script = write_script(tmp_path, "import compmodel as cm; cm.initialize('mpi')")
+    _, output = run([sys.executable, script], {"RANK": "0", "WORLD_SIZE": "2"}, check=False)
+    assert "torchrun started 2 ranks, but MPI sees 1" in output
+
+
+@pytest.mark.horovod
+@pytest.mark.parametrize("pair", ["backend"], indirect=True)
+def test_horovods_own_calls_work_beside_dtypes_that_it_refuses(pair):
+    def check():
+        import horovod.torch as hvd
+
+        for dtype in (torch.uint8, torch.bfloat16, torch.complex64):
+            handle = hvd.allreduce_async(torch.ones(1), op=hvd.Sum)
+            assert_exact(cm.all_reduce(torch.ones(70000, dtype=dtype)), torch.full((70000,), 2, dtype=dtype))
+            assert hvd.synchronize(handle) == 2
+
+    pair.run(check)
+
+
+@pytest.mark.xla
+def test_xla_tensors_come_out_on_each_replicas_device(pair):
+    def check():
+        rank, device = cm.get_rank(), cm.device()
+        assert device == torch.device("xla", rank)
+        exact = torch.tensor([2**53 + 1, rank])
+        value = {"device": exact.to(device) + 0, "host": exact, "large": torch.ones(3_000_000, device=device)}
+        for got, sender in ((cm.broadcast(value, 1), 1), (cm.all_gather(value)[0], 0), (cm.scatter([value] * 2), 0)):
+            assert (got["device"].device, got["large"].device, got["host"].device.type) == (device, device, "cpu")
+            assert (got["device"].tolist(), got["large"].sum().item()) == ([2**53 + 1, sender], 3_000_000)
+        total = cm.all_reduce(value)
+        assert (total["device"].device, total["device"].tolist()) == (device, [2**54 + 2, 1])
+        assert cm.all_gather_cat(value["device"]).device == device
+        assert cm.broadcast(exact, device="xla").device == device
+        assert cm.all_gather(value, device="cpu")[rank]["device"].is_cpu
+        assert cm.all_reduce(value["large"] if rank else value["large"].cpu()).device.type == ["cpu", "xla"][rank]
+        cm.broadcast(value, inplace=True)
+        assert value["device"].tolist() == [2**53 + 1, 0]
+        assert cm.all_reduce(value["large"], inplace=True, async_op=True).result()[0].item() == 2
+
+    pair.run(check)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("pair", ["backend"], indirect=True)
+def test_a_thousand_sizes_cause_few_compilations(pair):
+    def check():
+        from torch_xla.debug import metrics
+
+        def compilations():
+            cm.barrier()
+            return (metrics.metric_data("CompileTime") or [0])[0]
+
+        before = compilations()
+        for number in range(1000):
+            length = int(1.0135**number) + number
+            tensor = torch.ones(length).to(cm.device())
+            got = [lambda t: cm.broadcast(t), lambda t: cm.all_gather(t)[0], cm.all_reduce][number % 3](tensor)
+            assert len(got.cpu()) == length
+        return compilations() - before
+
+    # The metric counts for the process, which holds both replicas.
+    assert max(pair.run(check, timeout=240)) <= 40

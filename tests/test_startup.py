@@ -1,0 +1,177 @@
+"""Starting, adopting and ending, under real launchers."""
+
+import contextlib
+import os
+import socket
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import mpiexec, run, started, torchrun, write_script
+
+import compmodel as cm
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture
+def here():
+    """Calls in the test's own process, which no launcher started."""
+    cm.finalize()
+    yield
+    cm.finalize()
+
+
+def test_a_script_runs_alone_without_a_launcher(here):
+    assert (cm.get_rank(), cm.get_world_size(), cm.get_local_rank(), cm.get_nnodes()) == (0, 1, 0, 1)
+    assert (cm.backend(), cm.all_gather(1), cm.all_reduce(2, "mean")) == ("serial", [1], 2.0)
+    assert not dist.is_initialized()
+    cm.initialize("gloo")
+    assert (cm.backend(), dist.get_world_size()) == ("gloo", 1)
+    with pytest.raises(cm.SetupError, match="already running on gloo"):
+        cm.initialize("serial")
+    cm.finalize()
+    assert not dist.is_initialized()
+
+
+def test_getters_answer_from_the_environment_or_raise(here, monkeypatch, capsys):
+    cm.barrier()  # Having been alone once must not hide a launcher.
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    before = dict(os.environ)
+    assert (cm.get_rank(), cm.get_world_size()) == (1, 4)
+    with pytest.raises(cm.SetupError, match="local_rank is not known yet"):
+        cm.get_local_rank()
+    cm.show_config()
+    assert "launcher: torchrun\nbackend: " in capsys.readouterr().out
+    with pytest.raises(cm.SetupError, match="MASTER_ADDR is not set"):
+        cm.barrier()
+    assert dict(os.environ) == before
+
+
+def test_a_rank_that_never_joins_is_named(here):
+    with pytest.raises(cm.CollectiveTimeout, match="ranks 1-2 did not join within 0.2 s"):
+        cm.initialize("gloo", timeout=0.2, rank=0, world_size=3, init_method=f"tcp://127.0.0.1:{free_port()}")
+
+
+def test_only_initialize_creates_the_default_group(pair):
+    def check():
+        cm.finalize()
+        assert not dist.is_initialized()
+        if cm.get_rank() == 0:
+            assert cm.get_world_size() == 2
+        assert cm.all_reduce(1) == 2
+        assert not dist.is_initialized()
+        cm.initialize()
+        total = torch.ones(1)
+        work = dist.all_reduce(total, async_op=True)
+        assert cm.all_reduce(2) == 4
+        work.wait()
+        assert total == 2
+        dist.destroy_process_group()
+        assert cm.all_reduce(1) == 2
+
+    pair.run(check)
+
+
+def test_the_programs_own_group_is_adopted_and_outlives_finalize(pair, tmp_path):
+    def check():
+        cm.finalize()
+        rank = 1 - cm.get_rank()  # Not what the environment says.
+        dist.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=rank, world_size=2)
+        assert cm.get_rank() == rank
+        assert cm.all_gather(rank) == [0, 1]
+        assert cm.get_local_rank() == rank
+        cm.finalize()
+        dist.barrier()
+        dist.destroy_process_group()
+
+    pair.run(check)
+
+
+def test_a_torchrun_restart_rejoins(tmp_path):
+    script = """
+        import os, compmodel as cm
+
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        assert cm.all_gather(attempt) == [attempt] * 2
+        if attempt == 0 and cm.get_rank() == 1:
+            os._exit(1)
+        cm.initialize()
+        print("attempt", attempt, "sum", cm.all_reduce(1), flush=True)
+    """
+    output = run([*torchrun(2, "--max-restarts=1", "--monitor-interval=0.1"), write_script(tmp_path, script)])
+    assert output.count("attempt 1 sum 2") == 2
+
+
+REPORT = """
+    import sys, compmodel as cm
+
+    cm.initialize(sys.argv[1])
+    sys.stdout.write(f"{cm.backend()} {cm.all_gather((cm.get_local_rank(), cm.get_nproc_per_node()))}\\n")
+"""
+
+
+def test_gloo_starts_under_mpiexec(tmp_path):
+    assert run([*mpiexec(2), write_script(tmp_path, REPORT), "gloo"]) == "gloo [(0, 2), (1, 2)]\n" * 2
+
+
+def test_gloo_starts_from_the_variables_of_a_slurm_step(tmp_path):
+    step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
+    command = [sys.executable, write_script(tmp_path, REPORT), "gloo"]
+    with contextlib.ExitStack() as stack:
+        tasks = [stack.enter_context(started(command, {**step, "SLURM_PROCID": rank})) for rank in "01"]
+        assert [task.communicate(timeout=60)[0] for task in tasks] == ["gloo [(0, 2), (1, 2)]\n"] * 2
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "from lightning_fabric import Fabric; job = Fabric(accelerator='cpu', devices=2); job.launch(); rank = job.global_rank",
+        "from accelerate import Accelerator; job = Accelerator(cpu=True); rank = job.process_index",
+    ],
+    ids=["fabric", "accelerate"],
+)
+def test_inside_another_frameworks_script(tmp_path, start):
+    script = f"""
+        import sys, torch, compmodel as cm
+
+        {start}
+        assert (cm.get_rank(), cm.get_local_rank()) == (rank, rank)
+        gathered = cm.all_gather_cat(torch.full((rank + 1,), rank))
+        sys.stdout.write(f"gathered {{gathered.tolist()}} {{cm.get_transport()}}\\n")
+    """
+    # Fabric starts its own ranks.
+    launcher = [sys.executable] if "Fabric" in start else torchrun(2)
+    assert run([*launcher, write_script(tmp_path, script)]).count("gathered [0, 1, 1] shared memory") == 2
+
+
+def test_without_posix_ipc_the_backend_carries_the_data(tmp_path):
+    script = """
+        import sys
+
+        sys.modules["posix_ipc"] = None
+        import compmodel as cm
+
+        sys.stdout.write(f"{cm.all_reduce(1)} {cm.get_transport()}\\n")
+    """
+    output = run([*torchrun(2), write_script(tmp_path, script)])
+    assert output.count("2 backend (posix_ipc is not installed on ranks 0-1)") == 2
+
+
+def test_without_timed_waits_the_backend_carries_the_data(pair):
+    def check():
+        import posix_ipc
+
+        cm.finalize()
+        os.environ["COMPMODEL_SHM"] = "1"
+        posix_ipc.SEMAPHORE_TIMEOUT_SUPPORTED = cm.get_rank() == 0
+        total = cm.all_reduce(1)
+        posix_ipc.SEMAPHORE_TIMEOUT_SUPPORTED = True
+        return total, cm.get_transport()
+
+    assert pair.run(check) == [(2, "backend (this system's semaphores have no timed waits on rank 1)")] * 2
