@@ -6,6 +6,7 @@ and `destroy_process_group` does not end them.
 
 import contextlib
 import copy
+import functools
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -17,9 +18,13 @@ from compmodel.model import ComputationModel, PeerLost
 from compmodel.topology import Launch, Topology
 
 from .rendezvous import meet
+from .waiter import Waiter
 
 # compmodel's watchdog keeps the time. gloo's own timeout would close the connections without a word on who was late.
 _FOREVER = timedelta(days=365)
+_WATCHDOG_SECONDS = 3.0
+# A transfer up to this size is written to the socket at once, so the death of its sender cannot cut it in half.
+_WHOLE_BYTES = 48 * 1024
 _COLLECTIVE_TAG, _PAIR_TAG, _UNUSED_TAG = range(3)
 _OPS = {"max": dist.ReduceOp.MAX, "sum": dist.ReduceOp.SUM} if dist.is_available() else {}
 
@@ -31,7 +36,7 @@ class GlooModel(ComputationModel):
 
     def __init__(self, launch: Launch, timeout: float) -> None:
         super().__init__(launch, timeout)
-        self._timeout = timedelta(seconds=min(timeout, _FOREVER.total_seconds()))
+        self._timeout = _duration(timeout)
         self._default_group: Any = None
         self._connect(meet(launch, timeout))
 
@@ -44,6 +49,8 @@ class GlooModel(ComputationModel):
         self._store = store
         self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, self._timeout)
         self._parent, self._children = _tree(rank, size)
+        self._waiter = Waiter()
+        self._last_resort = _FOREVER
         self._incoming: torch.Tensor | None = None
 
     def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
@@ -86,18 +93,9 @@ class GlooModel(ComputationModel):
         rank, size = self.topology.rank, self.topology.world_size
         # Each rank starts with its neighbour, so that they do not all send to one at once.
         peers = [(rank + step) % size for step in range(1, size)]
-        works = []
-        peer = rank
-        try:
-            for start, tensors in ((self._gloo.recv, outputs), (self._gloo.send, inputs)):
-                for peer in peers:
-                    if tensors[peer].numel():
-                        works.append((peer, start([tensors[peer]], peer, _COLLECTIVE_TAG)))
-            for peer, work in works:  # noqa: B007 (`peer` is the one to blame)
-                work.wait(_FOREVER)
-        except RuntimeError as error:
-            self._unfinished = works  # gloo may yet write into their tensors.
-            raise PeerLost(peer) from error
+        receives = [self._start(self._gloo.recv, outputs[peer], peer) for peer in peers if outputs[peer].numel()]
+        sends = [self._start(self._gloo.send, inputs[peer], peer) for peer in peers if inputs[peer].numel()]
+        self._finish(receives + sends, max(tensor.nbytes for tensor in (*outputs, *inputs)))
 
     def send(self, tensor: torch.Tensor, dst: int) -> None:
         self._exchange(self._gloo.send, tensor, dst, _PAIR_TAG)
@@ -106,14 +104,28 @@ class GlooModel(ComputationModel):
         self._exchange(self._gloo.recv, tensor, src, _PAIR_TAG)
 
     def _exchange(self, start: Any, tensor: torch.Tensor, peer: int, tag: int = _COLLECTIVE_TAG) -> None:
+        self._finish([self._start(start, tensor, peer, tag)], tensor.nbytes)
+
+    def _start(self, start: Any, tensor: torch.Tensor, peer: int, tag: int = _COLLECTIVE_TAG) -> tuple[int, Any]:
         try:
-            start([tensor], peer, tag).wait(_FOREVER)
+            return peer, start([tensor], peer, tag)
         except RuntimeError as error:
             raise PeerLost(peer) from error
 
+    def _finish(self, works: list[tuple[int, Any]], largest: int) -> None:
+        if largest > _WHOLE_BYTES:
+            self._waiter.run(functools.partial(_wait, works, _FOREVER))
+        else:
+            _wait(works, self._last_resort)
+
+    def set_timeout(self, seconds: float) -> None:
+        # For a small transfer that a cut link has split all the same. The watchdog acts first, and names the rank.
+        self._last_resort = _duration(seconds + _WATCHDOG_SECONDS)
+
     def interrupt(self) -> None:
-        """A receive that times out makes gloo close all its connections, which wakes every wait. `abort` does not."""
+        """A receive that times out makes gloo close all its connections, which wakes its waits. `abort` does not."""
         super().interrupt()
+        self._waiter.release()
         for peer in range(self.topology.world_size):
             if peer != self.topology.rank and (gloo := self._gloo):
                 with contextlib.suppress(RuntimeError):
@@ -140,6 +152,7 @@ class GlooModel(ComputationModel):
             self._end_default_group(failed)
         # gloo's destructor resets the connections, which would discard what a slower peer has yet to receive.
         self.interrupt()
+        self._waiter.close()
         self._gloo = self._default_group = None
 
     def _end_default_group(self, failed: bool) -> None:
@@ -231,6 +244,19 @@ class NcclModel(GlooModel):
             dist.distributed_c10d._abort_process_group()
         else:
             dist.destroy_process_group()
+
+
+@functools.lru_cache(16)
+def _duration(seconds: float) -> timedelta:
+    return timedelta(seconds=min(seconds, _FOREVER.total_seconds()))
+
+
+def _wait(works: list[tuple[int, Any]], timeout: timedelta) -> None:
+    for peer, work in works:
+        try:
+            work.wait(timeout)
+        except RuntimeError as error:
+            raise PeerLost(peer) from error
 
 
 def _tree(rank: int, size: int) -> tuple[int | None, list[int]]:

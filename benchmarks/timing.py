@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable
 
 import compmodel as cm
+from compmodel.collectives.same import account
 
 SAMPLES = 5
 SAMPLE_SECONDS = 0.04
 
 
-def compare(contenders: dict[str, Callable[[int], object]]) -> dict[str, float]:
+def compare(contenders: dict[str, Callable[[int], object]], samples: int = SAMPLES) -> dict[str, float]:
     """The median seconds per call of each contender. Every rank calls this, and gets the same figures.
 
     A contender is called with the number of the call, by which a broadcast rotates its source.
@@ -20,14 +21,26 @@ def compare(contenders: dict[str, Callable[[int], object]]) -> dict[str, float]:
     size = cm.get_world_size()
     counts = {}
     for name, contender in contenders.items():
-        _seconds_per_call(contender, size)
+        contender(0)
         # Whole rotations, so that every rank is the source equally often.
         counts[name] = size * math.ceil(SAMPLE_SECONDS / _seconds_per_call(contender, size) / size)
-    samples = {name: [] for name in contenders}
-    for _ in range(SAMPLES):
+    times = {name: [] for name in contenders}
+    for _ in range(samples):
         for name, contender in contenders.items():
-            samples[name].append(_seconds_per_call(contender, counts[name]))
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+            times[name].append(_seconds_per_call(contender, counts[name]))
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def check_equal(case, contenders):
+    """Every contender must give what compmodel gives."""
+    results = {name: _comparable(contender(1)) for name, contender in contenders.items()}
+    for name, result in results.items():
+        if result != results["compmodel"]:
+            raise AssertionError(f"{case}: {name} and compmodel give different results")
+
+
+def _comparable(result):
+    return result.to_dict("list") if hasattr(result, "columns") else account(result)
 
 
 def _seconds_per_call(contender, count):

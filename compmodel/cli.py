@@ -85,7 +85,7 @@ def _value_faults() -> list[str]:
             expect(*result)
         except AssertionError as error:
             faults.append(f"on rank {rank}, {error}")
-    faults = api.all_gather_cat(faults)
+    faults = [fault for theirs in api.all_gather(faults) for fault in theirs]
     _say(f"values: {len(values)} kinds sent, " + ("some were changed" if faults else "all exact"))
     return faults
 

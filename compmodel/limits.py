@@ -17,6 +17,8 @@ FRAME_BYTES = 8 * KIB
 CHUNK_BYTES = 8 * MIB
 # Strided views and device tensors are copied through blocks of this size.
 STAGE_BYTES = 8 * MIB
+# In a broadcast, a string of more characters than this leaves its container and travels in parts.
+LONG_TEXT = 8 * MIB
 
 # A description of a larger tensor is taken for damage, and refused before anything is allocated.
 MAX_BUFFER_BYTES = 1 << 40

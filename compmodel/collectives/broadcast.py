@@ -11,7 +11,7 @@ from compmodel.collectives.deliveries import NO_LOAD, Delivery, decoded, outgoin
 from compmodel.errors import UnsupportedValueError
 from compmodel.wire.copies import moved
 from compmodel.wire.decoder import decode_text
-from compmodel.wire.messages import PART, TENSOR, TEXT_PART, Message
+from compmodel.wire.messages import PART, TENSOR, TEXT, TEXT_PART, Message
 
 _TEXT_BATCH = 16 * limits.MIB
 
@@ -63,18 +63,24 @@ class _Receiver:
     def __init__(self, channel: Channel, root: int, device: torch.device | None) -> None:
         self._channel, self._root = channel, root
         self._delivery = Delivery(channel, root, device)
+        self._texts: list[str] = []
         self._broken_off: BaseException | None = None
 
     def receive(self, message: Message) -> Any:
         self._take(message)
         try:
-            return self._delivery.value(None if self._delivery.parcel.is_last else self._next_part)
+            return self._delivery.value(None if self._delivery.parcel.is_last else self._next_part, self._texts)
         finally:
             if self._broken_off:  # Not the decoder's fault, though it came through the decoder.
                 raise self._broken_off from None
             while not self._delivery.parcel.is_last:
-                self._take(self._channel.agree(b"", self._root)[0])
+                self._take_next()
             self._channel.settled = True
+
+    def _take_next(self) -> None:
+        while (message := self._channel.agree(b"", self._root)[0])[0] in (TEXT, TEXT_PART):
+            self._texts.append(_receive_text(self._channel, self._root, message))
+        self._take(message)
 
     def _take(self, message: Message) -> None:
         self._delivery.announce(message)
@@ -85,7 +91,7 @@ class _Receiver:
         if self._delivery.parcel.is_last:
             raise EOFError("the skeleton is cut short")
         try:
-            self._take(self._channel.agree(b"", self._root)[0])
+            self._take_next()
         except BaseException as error:
             self._broken_off = error
             raise
@@ -96,6 +102,8 @@ class _Receiver:
 
 def _receive_text(channel: Channel, root: int, message: Message) -> str:
     text, batch = "", [decode_text(message)]
+    if message[0] == TEXT:
+        return batch[0]
     # A `for` loop, in which CPython grows `text` in place. Joining all the parts at the end would hold them twice.
     for message in iter(lambda: channel.agree(b"", root)[0], None):
         batch.append(decode_text(message))

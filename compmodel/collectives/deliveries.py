@@ -75,12 +75,12 @@ class Delivery:
             self.error = error
         self.load = NO_LOAD if parcel.data is not None else Load(parcel.entries, parcel.nbytes, sinks, True)
 
-    def value(self, more: Callable[[], Message] | None = None) -> Any:
+    def value(self, more: Callable[[], Message] | None = None, texts: Sequence[str] = ()) -> Any:
         """The value, once its buffers are filled."""
         try:
             if self.error:
                 raise self.error
-            return assemble(self.parcel.skeleton, self.arrays, more)
+            return assemble(self.parcel.skeleton, self.arrays, more, texts)
         except Exception as error:
             raise _cannot_rebuild(self._channel, self._sender, error) from error
 

@@ -77,6 +77,7 @@ class BackendTransport(ModelLane, Transport):
 
     def _call(self, primitive: Callable[..., None], *arguments: Any) -> None:
         self.step += 1
+        self._model.set_timeout(self.timeout)
         self._wait = time.monotonic(), threading.get_ident()
         try:
             primitive(*arguments)

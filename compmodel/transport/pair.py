@@ -44,6 +44,9 @@ class PairModel(ComputationModel):
     def interrupt(self) -> None:
         self._parent.interrupt()
 
+    def set_timeout(self, seconds: float) -> None:
+        self._parent.set_timeout(seconds)
+
     def post_note(self, note: bytes) -> None:
         self._parent.post_note(note)
 

@@ -19,6 +19,10 @@ _LARGE_SKELETON = 16 * limits.KIB
 
 class _Unpickler(pickle.Unpickler):
     arrays: Sequence[Any] = ()
+    texts: Sequence[str] = ()
+
+    def persistent_load(self, number: int) -> str:
+        return self.texts[number]
 
     def find_class(self, module: str, name: str) -> Any:
         return self.arrays.__getitem__ if (module, name) == _ATTACHED else guard.resolve(module, name)
@@ -75,13 +79,13 @@ def decode_text(message: Message) -> str:
     return str(message[1:] if len(message) < limits.KIB else memoryview(message)[1:], "utf-8", "surrogatepass")
 
 
-def assemble(skeleton: Message, arrays: Sequence[Any], more: Callable[[], Message] | None = None) -> Any:
-    """The value that a skeleton makes of its buffers. `more` fetches the skeleton's next part, and extends `arrays`."""
+def assemble(skeleton: Message, arrays: Sequence[Any], more: Callable[[], Message] | None = None, texts: Sequence[str] = ()) -> Any:
+    """The value that a skeleton makes of its buffers and long strings. `more` fetches its next part, with theirs."""
     if more is None and not skeleton:
         return arrays[0]
     is_small = more is None and len(skeleton) < _LARGE_SKELETON
     unpickler = _Unpickler(io.BytesIO(skeleton) if is_small else _Parts(skeleton, more))
-    unpickler.arrays = arrays
+    unpickler.arrays, unpickler.texts = arrays, texts
     if is_small or not gc.isenabled():
         return unpickler.load()
     # Thousands of new containers would set off collections that can find no garbage among them.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from compmodel import limits
+from compmodel.wire.long_text import TextPickler, holds_long_text
 from compmodel.wire.messages import (
     FLOAT,
     INTEGER,
@@ -32,6 +33,10 @@ _PICKLE_FRAME = 64 * limits.KIB
 Emit = Callable[[bytes, list[Any]], object]
 
 
+def _text_message(text: str, kind: bytes = _TEXT) -> bytes:
+    return kind + text.encode("utf-8", "surrogatepass")
+
+
 class Encoder:
     """Encodes one value at a time. It is kept between calls, because a pickler costs more than a small value."""
 
@@ -54,18 +59,22 @@ class Encoder:
         if kind is str:
             if emit and len(value) > self._part_bytes:
                 value = self._emit_text(value, emit)
-            return _TEXT + value.encode("utf-8", "surrogatepass"), None
+            return _text_message(value), None
         if kind is float:
             return FLOAT.pack(NUMBER, b"f", value), None
         if kind is int and -(1 << 63) <= value < 1 << 63:
             return INTEGER.pack(NUMBER, b"i", value), None
         if kind is _LOCAL_PATH:
-            return _PATH + str(value).encode("utf-8", "surrogatepass"), None
+            return _text_message(str(value), _PATH), None
 
         pickler, chunks = self._pickler, self._chunks
         self._emit = emit
         try:
             if kind is not torch.Tensor or value.__dict__ or pickler.attach_tensor(value) is None:
+                if emit and holds_long_text(value):
+                    pickler = self._pickler = TextPickler(self._write, self._send_text)
+                    self._chunks.append(b"")
+                    self._relay(self._emit_chunks)  # An empty part, which says that a skeleton is to come.
                 pickler.dump(value)
             attachments = pickler.attachments
             if attachments is None and self._emitted is None:
@@ -93,7 +102,7 @@ class Encoder:
         size = self._part_bytes
         last = (len(text) - 1) // size * size
         for start in range(0, last, size):
-            emit(_TEXT_PART + text[start : start + size].encode("utf-8", "surrogatepass"), [])
+            emit(_text_message(text[start : start + size], _TEXT_PART), [])
         return text[last:]
 
     def _write(self, chunk: Any) -> None:
@@ -101,17 +110,25 @@ class Encoder:
             chunk = memoryview(chunk).cast("B") if type(chunk) is bytearray else chunk.raw()
         self._chunks.append(chunk)
         if len(chunk) >= _PICKLE_FRAME and self._emit and sum(map(len, self._chunks)) >= self._part_bytes // 4:
-            try:
-                self._emit_chunks(self._emit)
-            except BaseException as error:
-                self._emit_error = error
-                raise
+            self._relay(self._emit_chunks)
+
+    def _send_text(self, text: str) -> None:
+        self._relay(lambda emit: emit(_text_message(self._emit_text(text, emit)), []))
+
+    def _relay(self, send: Callable[[Emit], object]) -> None:
+        """What sending raises comes back through the pickler, and must not be taken for the value's fault."""
+        assert self._emit is not None
+        try:
+            send(self._emit)
+        except BaseException as error:
+            self._emit_error = error
+            raise
 
     def _emit_chunks(self, emit: Emit) -> None:
         # Buffers are attached before the pickler writes their numbers, so none is used before its part.
         *earlier, last = self._chunks
         self._chunks.clear()
-        for start in range(0, len(last), self._part_bytes):
+        for start in range(0, len(last) or 1, self._part_bytes):
             message = self._parcel(PART, [*earlier, memoryview(last)[start : start + self._part_bytes]], inline=True)
             attachments = self._pickler.attachments or Attachments()
             sources = attachments.sources[self._emitted :]

@@ -11,6 +11,7 @@
 | `TEXT_PART`| a part of a long string; more follow, the last a `TEXT`                           |
 
 The skeleton is a pickle in which each buffer is a number. A bare tensor has no skeleton.
+Between two parts may come a whole string, which the skeleton then names by its number.
 """
 
 import struct

@@ -1,0 +1,49 @@
+"""Waits for gloo on another thread, so that the caller can walk away.
+
+When a connection closes, gloo wakes the transfers that have not begun, but never one that is half done. Handing a wait
+over doubles a small transfer's latency, so only transfers long enough to be cut in half come here.
+"""
+
+import queue
+import threading
+from collections.abc import Callable
+
+_JOIN_SECONDS = 0.2
+
+
+class Waiter:
+    """One thread, which runs one wait at a time."""
+
+    def __init__(self) -> None:
+        self._waits: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def run(self, wait: Callable[[], None]) -> None:
+        """Call `wait`, and return when it does or when `release` is called."""
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="compmodel-gloo", daemon=True)
+            self._thread.start()
+        self._waits.put(wait)
+        if error := self._outcomes.get():
+            raise error
+
+    def release(self) -> None:
+        """From any thread: make `run` raise."""
+        self._outcomes.put(InterruptedError("the wait was interrupted"))
+
+    def close(self) -> None:
+        """End the thread. One that is stuck in a cut transfer never wakes, and so cannot disturb Python's exit."""
+        self._waits.put(None)
+        if self._thread:
+            self._thread.join(_JOIN_SECONDS)
+
+    def _serve(self) -> None:
+        while wait := self._waits.get():
+            try:
+                wait()
+                outcome = None
+            except Exception as error:
+                outcome = error
+            del wait  # It holds the tensors.
+            self._outcomes.put(outcome)

@@ -1,0 +1,92 @@
+"""Many mixed calls and many restarts leave memory, descriptors and threads flat. `make soak` runs the full length."""
+
+import contextlib
+import gc
+import os
+import random
+
+import psutil
+import pytest
+import torch
+
+import compmodel as cm
+
+IS_FULL = os.environ.get("COMPMODEL_SOAK") == "full"
+CALLS = {True: 1_000_000, False: 50_000} if IS_FULL else {True: 5000, False: 600}
+RESTARTS = 200 if IS_FULL else 20
+
+
+def resources():
+    gc.collect()
+    process = psutil.Process()
+    return process.memory_info().rss, process.num_fds(), process.num_threads(), len(process.memory_maps())
+
+
+def assert_flat(before, after):
+    print(f"rank {cm.get_rank()}: (bytes, descriptors, threads, mappings) went from {before} to {after}")
+    assert after[0] < before[0] + 24 * 2**20
+    assert all(now <= then for now, then in zip(after[1:], before[1:], strict=True))
+
+
+def one_call(rng, odd_ranks):
+    rank, size = cm.get_rank(), cm.get_world_size()
+    kind, root, number = rng.randrange(10), rng.randrange(size), rng.randrange(1000)
+    length = rng.randrange(200_000 if rng.random() < 0.005 else 50) + 1
+    if kind == 0:
+        assert cm.broadcast(str(rank) * length, root) == str(root) * length
+    elif kind == 1:
+        assert cm.all_gather({"n": number + rank}) == [{"n": number + other} for other in range(size)]
+    elif kind == 2:
+        assert cm.all_reduce(torch.full((length,), number + rank))[-1] == size * number + sum(range(size))
+    elif kind == 3:
+        assert cm.all_to_all([(rank, to) for to in range(size)]) == [(by, rank) for by in range(size)]
+    elif kind == 4:
+        assert cm.scatter([torch.full((length,), to) for to in range(size)], root)[-1] == rank
+    elif kind == 5:
+        assert cm.all_gather_cat([rank] * (rank % 2), async_op=True).result() == list(odd_ranks.ranks)
+    elif kind == 6 and odd_ranks.is_member:
+        assert cm.all_reduce(number + rank, "max", group=odd_ranks) == number + odd_ranks.ranks[-1]
+    elif kind == 7 and rank in (root, (root + 1) % size):
+        assert (cm.send(number, (root + 1) % size) if rank == root else cm.recv(root)) in (None, number)
+    elif kind == 8 and number < 20:
+        with contextlib.suppress(cm.MismatchError):
+            cm.barrier(tag=int(rank == root))
+            raise AssertionError("the ranks disagreed, and nothing was raised")
+    else:
+        assert kind in (6, 7) or cm.reduce(1, dst=root) == (size if rank == root else None)
+
+
+def soak(calls):
+    rng, odd_ranks = random.Random(0), cm.new_group(range(1, cm.get_world_size(), 2))
+    for _ in range(max(calls // 10, 400)):  # Caches fill, and every pair meets.
+        one_call(rng, odd_ranks)
+    before = resources()
+    for _ in range(calls):
+        one_call(rng, odd_ranks)
+    assert_flat(before, resources())
+
+
+def restart(times):
+    def once():
+        cm.initialize("gloo")
+        group = cm.new_group([0, 1])
+        assert cm.all_reduce(1, async_op=True).result() == cm.get_world_size()
+        if group.is_member:
+            cm.send(1, 1, group=group) if cm.get_rank() == 0 else cm.recv(0, group=group)
+        cm.barrier()
+        cm.finalize()
+
+    once()
+    once()
+    before = resources()
+    for _ in range(times):
+        once()
+    assert_flat(before, resources())
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_resources_stay_flat(rank_pools, shared_memory):
+    ranks = rank_pools(4, "gloo")
+    ranks.restart(shared_memory)
+    ranks.run(soak, CALLS[shared_memory], timeout=3000)
+    ranks.run(restart, RESTARTS, timeout=600)

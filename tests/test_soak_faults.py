@@ -1,0 +1,104 @@
+"""Faults at random moments: none may hang, give a wrong value or leave a file. `make soak` runs 200."""
+
+import errno
+import multiprocessing
+import os
+import random
+import signal
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+from support import leftovers
+
+import compmodel as cm
+
+FAULTS = ("kill", "stop", "raise", "exit", "full")
+SEEDS = range(200 if os.environ.get("COMPMODEL_SOAK") == "full" else 10)
+SIZE, TIMEOUT = 4, 2.0
+
+
+def work(rng, rank):
+    length, root = rng.choice([1, 1, 20_000, 1_500_000]), rng.randrange(SIZE)
+    mine = torch.full((length,), rank + 1.0)
+    call, expected = rng.choice(
+        [
+            (lambda: cm.broadcast(mine, root), root + 1),
+            (lambda: cm.all_reduce(mine), 10),
+            (lambda: cm.all_gather(mine)[root], root + 1),
+            (lambda: cm.all_to_all([mine] * SIZE, async_op=True).result()[root], root + 1),
+        ]
+    )
+    assert (call() == expected).all()
+
+
+def rank_main(rank, seed, folder):
+    fault, culprit, delay = plan(seed)
+    os.environ["COMPMODEL_SHM"] = str(seed // len(FAULTS) % 2 if fault != "full" else 1)
+    torch.set_num_threads(1)
+    if fault == "full" and rank == culprit:
+        mock.patch("os.posix_fallocate", side_effect=OSError(errno.ENOSPC, "No space left on device")).start()
+    cm.initialize("gloo", rank=rank, world_size=SIZE, init_method=(folder / "store").as_uri(), timeout=30)
+    cm.initialize(timeout=TIMEOUT if fault == "stop" else 30)
+    cm.barrier(timeout=30)
+
+    def strike(number):
+        (folder / "struck").write_text(str(time.time()))
+        os.kill(os.getpid(), number)
+
+    def interrupt(*_):
+        raise ZeroDivisionError if fault == "raise" else SystemExit
+
+    signal.signal(signal.SIGUSR1, interrupt)
+    rng = random.Random(seed)
+    try:
+        if rank == culprit and fault != "full":
+            number = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}.get(fault, signal.SIGUSR1)
+            threading.Timer(delay, strike, (number,)).start()
+        for _ in range(20 if fault == "full" else 10**9):
+            work(rng, rank)
+        outcome = "0 finished"
+    except (cm.PeerError, cm.CollectiveTimeout) as error:
+        outcome = f"{time.time() - float((folder / 'struck').read_text())} {type(error).__name__}: {error}"
+    except (ZeroDivisionError, SystemExit):
+        outcome = "0 struck"
+    cm.finalize()
+    (folder / str(rank)).write_text(outcome)
+
+
+def plan(seed):
+    rng = random.Random(seed)
+    return FAULTS[seed % len(FAULTS)], rng.randrange(SIZE), rng.random() * 0.3
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_fault_at_a_random_moment(tmp_path, seed):
+    # Forked from a server that has imported torch, so that a rank starts in milliseconds.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["compmodel", "pytest"])
+    fault, culprit, _ = plan(seed)
+    before = leftovers()
+    ranks = [context.Process(target=rank_main, args=(rank, seed, tmp_path)) for rank in range(SIZE)]
+    try:
+        for process in ranks:
+            process.start()
+        for rank in set(range(SIZE)) - {culprit}:
+            ranks[rank].join(40)
+            assert ranks[rank].exitcode == 0
+            seconds, outcome = (tmp_path / str(rank)).read_text().split(" ", 1)
+            if fault == "full":
+                assert outcome == "finished"
+            elif fault == "stop":
+                assert outcome.startswith("CollectiveTimeout")
+                assert float(seconds) < TIMEOUT + 3
+            else:
+                assert outcome.startswith("PeerError")
+                assert f"rank {culprit} " in outcome.splitlines()[0]
+                assert float(seconds) < 2
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+    assert leftovers() <= before
