@@ -36,7 +36,6 @@ class GlooModel(ComputationModel):
 
     def __init__(self, launch: Launch, timeout: float) -> None:
         super().__init__(launch, timeout)
-        self._timeout = _duration(timeout)
         self._default_group: Any = None
         self._connect(meet(launch, timeout))
 
@@ -47,7 +46,7 @@ class GlooModel(ComputationModel):
     def _connect(self, store: dist.Store) -> None:
         rank, size = self.topology.rank, self.topology.world_size
         self._store = store
-        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, self._timeout)
+        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, _duration(self.timeout))
         self._parent, self._children = _tree(rank, size)
         self._waiter = Waiter()
         self._last_resort = _FOREVER
@@ -70,8 +69,10 @@ class GlooModel(ComputationModel):
             self._exchange(self._gloo.recv, self._incoming, child)
             torch.maximum(frame, self._incoming, out=frame)
         if self._parent is not None:
-            self._exchange(self._gloo.send, frame, self._parent)
-            self._exchange(self._gloo.recv, frame, self._parent)
+            # gloo sends only once the receiver has said that it is ready, so that is said first. The answer cannot
+            # overwrite the frame early, because the parent makes it from the frame.
+            answer = self._start(self._gloo.recv, frame, self._parent)
+            self._finish([self._start(self._gloo.send, frame, self._parent), answer], frame.nbytes)
         for child in reversed(self._children):
             self._exchange(self._gloo.send, frame, child)
 
@@ -143,7 +144,9 @@ class GlooModel(ComputationModel):
             rank, size = self.topology.rank, self.topology.world_size
             # The program may destroy the group, and have it made again.
             store = dist.PrefixStore(f"default {self._store.add(f'defaults/{rank}', 1)}", self._store)
-            dist.init_process_group(self.torch_backend, store=store, rank=rank, world_size=size, timeout=self._timeout)
+            dist.init_process_group(
+                self.torch_backend, store=store, rank=rank, world_size=size, timeout=_duration(self.timeout)
+            )
             self._default_group = dist.group.WORLD
         return True
 
@@ -162,7 +165,7 @@ class GlooModel(ComputationModel):
 class NcclModel(GlooModel):
     """CUDA tensors go by NCCL, on the caller's stream. Frames and host data go by gloo, and never touch a GPU."""
 
-    torch_backend = "cpu:gloo,cuda:nccl"
+    torch_backend = "nccl"
 
     @classmethod
     def obstacle(cls, launch: Launch | None = None) -> str | None:
@@ -188,7 +191,7 @@ class NcclModel(GlooModel):
         """Made at the first CUDA tensor. NCCL connects at its first call, so the ranks need not be in step here."""
         if self._nccl_group is None:
             options = dist.ProcessGroupNCCL.Options()
-            options._timeout = self._timeout
+            options._timeout = _duration(self.timeout)
             store = dist.PrefixStore("nccl", self._store)
             self._nccl_group = dist.ProcessGroupNCCL(store, self.topology.rank, self.topology.world_size, options)
         return self._nccl_group
@@ -235,7 +238,10 @@ class NcclModel(GlooModel):
     def close(self, failed: bool) -> None:
         if self._nccl_group is not None:
             # A shutdown waits for queued work, which a failed job would never finish.
-            (self._nccl_group.abort if failed or self.interrupted else self._nccl_group.shutdown)()
+            if failed or self.interrupted:
+                self._nccl_group.abort()
+            else:  # It was private before torch 2.7.
+                (getattr(self._nccl_group, "shutdown", None) or self._nccl_group._shutdown)()
             self._nccl_group = None
         super().close(failed)
 

@@ -95,6 +95,7 @@ def _open_store(launch: Launch, timeout: float) -> dist.Store:
     key = os.getpid(), launch.address
     if key not in _stores:
         _stores[key] = _connect(launch.address, launch.topology.rank, timedelta(seconds=min(timeout, 1e8)))
+        _stores[key].set_timeout(timedelta(seconds=limits.DEFAULT_TIMEOUT))  # It outlives the call that is joining.
     return _stores[key]
 
 

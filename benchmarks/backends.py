@@ -17,7 +17,12 @@ TENSOR_TREES = {
     "600 ragged tensors": inputs.ragged,
     "a 76 MB state_dict": inputs.state_dict,
 }
-PLAIN_VALUES = {"a number": float, "a status dict": inputs.status, "2 MB of text": inputs.text, "8,000 records": inputs.records}
+PLAIN_VALUES = {
+    "a number": float,
+    "a status dict": inputs.status,
+    "2 MB of text": inputs.text,
+    "8,000 records": inputs.records,
+}
 
 
 def own_calls():

@@ -26,7 +26,8 @@ def status(seed):
 
 
 def metrics(seed):
-    return {name: torch.tensor(float(seed + index)) for index, name in enumerate("loss top1 top5 norm lr seen".split())}
+    names = "loss", "top1", "top5", "norm", "lr", "seen"
+    return {name: torch.tensor(float(seed + index)) for index, name in enumerate(names)}
 
 
 def text(seed, length=2_000_000, alphabet=string.ascii_lowercase + "    "):
@@ -39,7 +40,9 @@ def non_ascii_text(seed):
 
 def records(seed, count=8000):
     rng = random.Random(seed)
-    return [{"id": i, "label": f"class {i % 97}", "score": rng.random(), "box": [i, i + 1, 40, 60]} for i in range(count)]
+    return [
+        {"id": i, "label": f"class {i % 97}", "score": rng.random(), "box": [i, i + 1, 40, 60]} for i in range(count)
+    ]
 
 
 def noise(seed, *shape, dtype=torch.float32):
@@ -95,5 +98,9 @@ def data_frame(seed):
     import pandas as pd
 
     rng = np.random.default_rng(seed)
-    columns = {"id": np.arange(50_000), "score": rng.random(50_000), "class": pd.Categorical(rng.choice(list("abc"), 50_000))}
+    columns = {
+        "id": np.arange(50_000),
+        "score": rng.random(50_000),
+        "class": pd.Categorical(rng.choice(list("abc"), 50_000)),
+    }
     return pd.DataFrame(columns)

@@ -51,7 +51,9 @@ def broadcast(value):
     if isinstance(value, float) or (isinstance(value, str) and len(value) < 1000):
         contenders["ignite"] = lambda n: idist.broadcast(value, n % SIZE)
     elif isinstance(value, torch.Tensor):
-        contenders["ignite"] = lambda n: idist.broadcast(value.contiguous() if n % SIZE == RANK else None, n % SIZE, True)
+        contenders["ignite"] = lambda n: idist.broadcast(
+            value.contiguous() if n % SIZE == RANK else None, n % SIZE, True
+        )
     return contenders
 
 
@@ -141,7 +143,10 @@ def send(value):
     return {
         "compmodel": functools.partial(between_neighbours, cm.send, cm.recv),
         "torch": functools.partial(between_neighbours, lambda v, dst: dist.send_object_list([v], dst), by_torch_recv),
-        **{name: functools.partial(between_neighbours, c.send, lambda src, c=c: c.recv(source=src)) for name, c in COMMUNICATORS.items()},
+        **{
+            name: functools.partial(between_neighbours, c.send, lambda src, c=c: c.recv(source=src))
+            for name, c in COMMUNICATORS.items()
+        },
     }
 
 
@@ -210,7 +215,10 @@ def assert_same(value):
         assert all(other == first for other in others)
 
     gathers = {name: gather_all for name, gather_all in all_gather(value).items() if name != "compmodel"}
-    return {"compmodel": lambda n: cm.assert_same(value), **{name: functools.partial(compared, g) for name, g in gathers.items()}}
+    return {
+        "compmodel": lambda n: cm.assert_same(value),
+        **{name: functools.partial(compared, g) for name, g in gathers.items()},
+    }
 
 
 def all_reduce_async(value):
@@ -237,7 +245,11 @@ def all_gather_on_a_group(value):
         dist.all_gather_object(values, value, torchs)
         return values
 
-    contenders = {"compmodel": lambda n: cm.all_gather(value, group=ours), "torch": by_torch, "mpi4py": lambda n: mpis.allgather(value)}
+    contenders = {
+        "compmodel": lambda n: cm.all_gather(value, group=ours),
+        "torch": by_torch,
+        "mpi4py": lambda n: mpis.allgather(value),
+    }
     return contenders if RANK in members else dict.fromkeys(contenders, lambda n: None)
 
 

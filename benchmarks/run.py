@@ -1,6 +1,6 @@
 """compmodel beside torch.distributed, Ignite, Accelerate and mpi4py, in the same processes.
 
-    mpiexec -n 2 python benchmarks/run.py [headline] [wide] [sweep] [growth] [--only WORDS] [--shm on|off]
+mpiexec -n 2 python benchmarks/run.py [headline] [wide] [sweep] [growth] [--only WORDS] [--shm on|off]
 """
 
 import argparse
@@ -28,7 +28,9 @@ def start(shared_memory):
         os.environ |= {"RANK": str(peers.RANK), "WORLD_SIZE": str(peers.SIZE), "LOCAL_RANK": str(peers.RANK)}
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) if peers.RANK == 0 else None
         port = peers.WORLD.bcast(store and store.port)
-        dist.init_process_group("gloo", store=store or dist.TCPStore("127.0.0.1", port), rank=peers.RANK, world_size=peers.SIZE)
+        dist.init_process_group(
+            "gloo", store=store or dist.TCPStore("127.0.0.1", port), rank=peers.RANK, world_size=peers.SIZE
+        )
         os.environ["MASTER_ADDR"] = "127.0.0.1"
         PartialState(cpu=True)
     cm.finalize()
@@ -38,7 +40,9 @@ def start(shared_memory):
 def measure(name, suite, shared_memory):
     families = {"torch": peers.TORCH_FAMILY, **({"mpi4py": peers.MPI_FAMILY} if shared_memory else {})}
     wanted = {"compmodel", *(peer for family in families.values() for peer in family)}
-    show(f"\n{name}: {peers.SIZE} ranks, {cm.get_transport()}. Microseconds a call; each peer is the best of its family.")
+    show(
+        f"\n{name}: {peers.SIZE} ranks, {cm.get_transport()}. Microseconds a call; each peer is the best of its family."
+    )
     show("", "compmodel", *(heading for family in families for heading in (family, "ratio")))
     ratios = {family: [] for family in families}
     for case, (operation, make) in suite.items():
@@ -69,7 +73,9 @@ def main():
         start(shared_memory)
         for part in options.parts:
             if part in SUITES:
-                chosen = {case: spec for case, spec in SUITES[part].items() if any(w in case for w in options.only.split(","))}
+                chosen = {
+                    case: spec for case, spec in SUITES[part].items() if any(w in case for w in options.only.split(","))
+                }
                 if chosen:
                     measure(part, chosen, shared_memory)
             elif part == "sweep":

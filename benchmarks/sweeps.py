@@ -70,5 +70,7 @@ def growth():
             array.copy()
         cm.barrier()
 
-    ours, copy = compare({"broadcast": lambda n: cm.broadcast(tensor, n % peers.SIZE), "copy": copy_on_one_rank}).values()
+    ours, copy = compare(
+        {"broadcast": lambda n: cm.broadcast(tensor, n % peers.SIZE), "copy": copy_on_one_rank}
+    ).values()
     show("256 MB", ours, copy, f"{ours / copy:.2f}x")

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from compmodel import limits
 from compmodel.errors import NotSupportedError, SetupError
 from compmodel.topology import ALONE, Launch, Topology
 from compmodel.wire import placeholders, rows
@@ -42,6 +43,8 @@ class ComputationModel(ABC):
     """A device whose tensors the primitives take as they are. Other tensors are staged through the host."""
     notes_are_cheap: bool = False
     """Whether `read_notes` is local and quick, so that it may be called several times a second."""
+    timeout: float = limits.DEFAULT_TIMEOUT
+    """The job's timeout, once it has started. The constructor's is for joining, and may be that of one call."""
     interrupted: bool = False
 
     def __init__(self, launch: Launch, timeout: float) -> None:

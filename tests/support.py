@@ -16,7 +16,14 @@ ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 
 _USUAL = {name: value for name, value in vars(limits).items() if name.isupper()}
-_TINY = {"INLINE_BYTES": 48, "SLOT_BYTES": 512, "FRAME_BYTES": 160, "CHUNK_BYTES": 4096, "STAGE_BYTES": 200, "LONG_TEXT": 100}
+_TINY = {
+    "INLINE_BYTES": 48,
+    "SLOT_BYTES": 512,
+    "FRAME_BYTES": 160,
+    "CHUNK_BYTES": 4096,
+    "STAGE_BYTES": 200,
+    "LONG_TEXT": 100,
+}
 
 
 def shrink_limits():

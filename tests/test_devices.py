@@ -9,6 +9,7 @@ from exact import assert_exact
 import compmodel as cm
 from compmodel import limits
 from compmodel.testing import check_backend
+from compmodel.wire import streams
 
 
 def use_every_call(device):
@@ -49,13 +50,24 @@ def test_the_device_lane_with_the_host_as_its_device(job):
         class Direct(GlooModel):
             direct_device = torch.device("cpu")
 
+        spans = streams._spans
+
+        def as_on_a_device(buffers, device, *rest):
+            """Only host tensors are taken as memoryviews."""
+            for span in spans(buffers, device, *rest):
+                yield (
+                    torch.frombuffer(span, dtype=torch.uint8)
+                    if device and span.__class__ is memoryview and span
+                    else span
+                )
+
         cm.register_backend("direct", Direct)
         cm.finalize()
         cm.initialize("direct")
         lane = cm.runtime.session.joined().world._channels[None].transport.device_lane
         with (
             mock.patch.object(limits, "INLINE_BYTES", 0),
-            mock.patch("compmodel.wire.pickler.bytes_of", return_value=None),  # As for a tensor on a GPU.
+            mock.patch.object(streams, "_spans", as_on_a_device),
             mock.patch.object(lane, "_watched", wraps=lane._watched) as primitives,
         ):
             use_every_call(torch.device("cpu"))

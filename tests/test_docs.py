@@ -10,7 +10,9 @@ from support import ROOT
 
 import compmodel as cm
 
-PAGES = [path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in path.read_text()]
+PAGES = [
+    path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in path.read_text()
+]
 
 
 def blocks(text, language):
@@ -30,7 +32,8 @@ def test_the_code_on_each_page_runs(page, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("code", "printed"), re.findall(r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "docs/errors.md").read_text(), re.DOTALL)
+    ("code", "printed"),
+    re.findall(r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "docs/errors.md").read_text(), re.DOTALL),
 )
 def test_each_error_prints_as_the_docs_show(rank_pools, code, printed):
     def on_each_rank():
@@ -44,7 +47,9 @@ def test_each_error_prints_as_the_docs_show(rank_pools, code, printed):
     assert ranks.run(on_each_rank)[0] == printed
 
 
-@pytest.mark.parametrize(("name", "page"), [("", "api"), (".tensors", "tensors"), (".testing", "testing"), (".workspace", "workspace")])
+@pytest.mark.parametrize(
+    ("name", "page"), [("", "api"), (".tensors", "tensors"), (".testing", "testing"), (".workspace", "workspace")]
+)
 def test_every_public_name_has_a_docstring_and_a_place_in_the_manual(name, page):
     module, text = importlib.import_module(f"compmodel{name}"), (ROOT / f"docs/{page}.md").read_text()
     for public in module.__all__:

@@ -18,12 +18,15 @@ from compmodel.wire.messages import Parcel
 
 VALUE = [torch.ones(2, 3).T, torch.ones(2, requires_grad=True), np.zeros(3, "M8[s]")]
 MESSAGE, _ = Encoder().encode([*VALUE, VALUE[0].detach()])
-edits = st.lists(st.tuples(st.integers(0, 400), st.integers(0, 3), st.binary(max_size=3) | st.from_regex(rb"\A[-, 0-9]{1,14}\Z")), max_size=3)
+edits = st.lists(
+    st.tuples(st.integers(0, 400), st.integers(0, 3), st.binary(max_size=3) | st.from_regex(rb"\A[-, 0-9]{1,14}\Z")),
+    max_size=3,
+)
 
 
 def edited(data, changes):
-    for start, length, replacement in changes:
-        start %= len(data) + 1
+    for place, length, replacement in changes:
+        start = place % (len(data) + 1)
         data = data[:start] + replacement + data[start + length :]
     return data
 
@@ -50,7 +53,10 @@ def test_a_damaged_manifest_line_is_refused_or_within_the_limits(changes):
         assert 0 <= entry.nbytes <= limits.MAX_BUFFER_BYTES
 
 
-@given(st.lists(st.integers(-2, 6) | st.integers(), max_size=8), st.sampled_from([b"torch.int8", b"|O8", b"<f3", b"torch.qint8", b"\xff"]))
+@given(
+    st.lists(st.integers(-2, 6) | st.integers(), max_size=8),
+    st.sampled_from([b"torch.int8", b"|O8", b"<f3", b"torch.qint8", b"\xff"]),
+)
 def test_any_header_gives_a_placeholder_or_a_clear_error(cells, name):
     try:
         placeholder = ComputationModel._decode_as_placeholder([*cells, len(name), *name], "meta")

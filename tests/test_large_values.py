@@ -47,7 +47,12 @@ def check(pair, make, fingerprint, size):
 @pytest.mark.skipif(BACKEND == "xla", reason="its ranks are threads, whose memory cannot be told apart")
 def test_a_value_past_two_gigabytes(pair):
     size = 2_500_000_000
-    check(pair, lambda: {"data": marked(size)}, lambda v: (len(v["data"]), v["data"][:: 2**20 - 1].sum(), v["data"][-9:]), size)
+    check(
+        pair,
+        lambda: {"data": marked(size)},
+        lambda v: (len(v["data"]), v["data"][:: 2**20 - 1].sum(), v["data"][-9:]),
+        size,
+    )
 
 
 @pytest.mark.parametrize(

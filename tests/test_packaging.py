@@ -31,7 +31,9 @@ def test_the_readmes_first_script_runs_from_a_wheel(source, tmp_path):
     # `build` makes the wheel from a source distribution, so that is tested too.
     run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source])
     env = install(next((tmp_path / "dist").glob("*.whl")), tmp_path / "site")
-    script, expected = re.search(r"```python\n(.*?)```.*?```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL).groups()
+    script, expected = re.search(
+        r"```python\n(.*?)```.*?```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+    ).groups()
     where = "\nimport compmodel.backends.native as native; print(cm.__file__, native.__file__)"
     output = run([*torchrun(2), write_script(tmp_path, script + where)], env, cwd=tmp_path)
     assert all(line in output for line in expected.splitlines())

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from support import mpiexec, run, started, torchrun, write_script
 
 import compmodel as cm
+from compmodel.transport import segment
 
 
 def free_port():
@@ -161,6 +162,15 @@ def test_without_posix_ipc_the_backend_carries_the_data(tmp_path):
     """
     output = run([*torchrun(2), write_script(tmp_path, script)])
     assert output.count("2 backend (posix_ipc is not installed on ranks 0-1)") == 2
+
+
+def test_the_shared_memory_switch_as_people_type_it(monkeypatch):
+    for typed in ("0", " Off\r", "FALSE"):
+        monkeypatch.setenv("COMPMODEL_SHM", typed)
+        assert segment.obstacle().startswith("COMPMODEL_SHM=")
+    monkeypatch.setenv("COMPMODEL_SHM", "disabled")
+    with pytest.raises(cm.SetupError, match="neither 0 nor 1"):
+        segment.obstacle()
 
 
 def test_without_timed_waits_the_backend_carries_the_data(pair):

@@ -1,8 +1,11 @@
 """Values arrive with the same types and bits."""
 
 import dataclasses
+import gc
+import itertools
 import sys
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -69,6 +72,33 @@ def test_a_long_value_keeps_its_references_across_parts(job):
         assert got[-1].data_ptr() == got[0].data_ptr()
 
     job.run(check)
+
+
+@pytest.mark.parametrize("odd", ["", "é", "模", "\ud800", "😀"])
+def test_long_text_of_each_width(pair, odd):
+    def check():
+        text = "a" * 9_000_000 + odd + "b" * 99
+        assert cm.broadcast(text) == text
+        got = cm.broadcast({"first": [text], "again": text, "tensor": torch.ones(9000)})
+        assert got["first"][0] is got["again"]
+        assert {got["again"]: got["tensor"].sum()} == {text: 9000}
+
+    pair.run(check)
+
+
+def test_no_call_keeps_a_value_alive_until_the_garbage_is_collected(pair):
+    def check():
+        calls = [cm.broadcast, cm.all_reduce, cm.all_gather_cat, lambda v: cm.all_to_all([v, v])[0]]
+        gc.disable()
+        for call, length in itertools.product(calls, (4, 900_000)):
+            value = {"view": torch.ones(length)[::2]}
+            result = call(value)
+            references = [weakref.ref(tree["view"]) for tree in (value, result)]
+            del value, result
+            assert [reference() for reference in references] == [None, None], call
+        gc.enable()
+
+    pair.run(check)
 
 
 def test_tied_tensors_stay_tied_and_others_own_their_storage(job):

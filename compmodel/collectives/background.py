@@ -1,6 +1,5 @@
 """The thread on which a group's async calls run, in the order that they were made."""
 
-import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -26,8 +25,10 @@ class Background:
         stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
         def in_callers_modes() -> Any:
-            on_stream = torch.cuda.stream(stream) if stream else contextlib.nullcontext()
-            with torch.inference_mode(inference), torch.set_grad_enabled(grad), on_stream:
+            if not (inference or stream):
+                torch.set_grad_enabled(grad)
+                return job()
+            with torch.inference_mode(inference), torch.set_grad_enabled(grad), torch.cuda.stream(stream):
                 return job()
 
         future: Future[Any] = Future()

@@ -5,15 +5,12 @@ from typing import Any
 
 import torch
 
-from compmodel import limits
 from compmodel.collectives.channel import Channel
 from compmodel.collectives.deliveries import NO_LOAD, Delivery, decoded, outgoing, share_loads
 from compmodel.errors import UnsupportedValueError
 from compmodel.wire.copies import moved
-from compmodel.wire.decoder import decode_text
-from compmodel.wire.messages import PART, TENSOR, TEXT, TEXT_PART, Message
-
-_TEXT_BATCH = 16 * limits.MIB
+from compmodel.wire.messages import LONG_TEXT, PART, TENSOR, Message
+from compmodel.wire.text import join_text
 
 
 def broadcast(channel: Channel, value: Any, device: torch.device | None) -> Any:
@@ -25,8 +22,8 @@ def broadcast(channel: Channel, value: Any, device: torch.device | None) -> Any:
         kind = message[0]
         if kind in (TENSOR, PART):
             return _Receiver(channel, root, device).receive(message)
-        if kind == TEXT_PART:
-            return _receive_text(channel, root, message)
+        if kind == LONG_TEXT:
+            return join_text(message, partial(_fetch, channel, root))
         channel.settled = True
         return decoded(channel, root, message)
 
@@ -47,6 +44,10 @@ def broadcast(channel: Channel, value: Any, device: torch.device | None) -> Any:
 def send(channel: Channel, value: Any, device: None) -> None:
     """The sender's half of a transfer."""
     broadcast(channel, value, None)
+
+
+def _fetch(channel: Channel, root: int) -> Message:
+    return channel.agree(b"", root)[0]
 
 
 def _publish(channel: Channel, message: bytes, sources: list[Any]) -> None:
@@ -78,8 +79,9 @@ class _Receiver:
             self._channel.settled = True
 
     def _take_next(self) -> None:
-        while (message := self._channel.agree(b"", self._root)[0])[0] in (TEXT, TEXT_PART):
-            self._texts.append(_receive_text(self._channel, self._root, message))
+        fetch = partial(_fetch, self._channel, self._root)
+        while (message := fetch())[0] == LONG_TEXT:
+            self._texts.append(join_text(message, fetch))
         self._take(message)
 
     def _take(self, message: Message) -> None:
@@ -98,19 +100,3 @@ class _Receiver:
         if self._delivery.error:
             raise self._delivery.error
         return self._delivery.parcel.skeleton
-
-
-def _receive_text(channel: Channel, root: int, message: Message) -> str:
-    text, batch = "", [decode_text(message)]
-    if message[0] == TEXT:
-        return batch[0]
-    # A `for` loop, in which CPython grows `text` in place. Joining all the parts at the end would hold them twice.
-    for message in iter(lambda: channel.agree(b"", root)[0], None):
-        batch.append(decode_text(message))
-        if message[0] != TEXT_PART:
-            break
-        if len(batch) * len(batch[0]) >= _TEXT_BATCH:
-            text += "".join(batch)
-            batch = []
-    text += "".join(batch)
-    return text

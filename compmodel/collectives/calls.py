@@ -1,5 +1,6 @@
 """A call's signature: the arguments that all ranks must agree on, checked, written out and hashed."""
 
+import contextlib
 import hashlib
 import math
 import numbers
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from compmodel.reporting import name_ranks, name_type
-from compmodel.wire.dtypes import TORCH_DTYPES
+from compmodel.tensors.casting import torch_dtype
 
 OPS = ("sum", "mean", "min", "max", "product", "any", "all")
 
@@ -148,12 +149,10 @@ def _check_pad_value(value: Any) -> object:
 
 
 def _check_wire_dtype(value: Any) -> torch.dtype | None:
-    dtype = (
-        TORCH_DTYPES.get("torch." + value.strip().lower().removeprefix("torch.")) if isinstance(value, str) else value
-    )
-    if value is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise ValueError(f"wire_dtype={value!r} is not a floating dtype. Pass one such as torch.bfloat16.")
-    return dtype
+    with contextlib.suppress(TypeError, ValueError):
+        if value is None or (value := torch_dtype(value)).is_floating_point:
+            return value  # type: ignore[no-any-return]
+    raise ValueError(f"wire_dtype={value!r} is not a floating dtype. Pass one such as torch.bfloat16.")
 
 
 _CHECKS: dict[str, Any] = {

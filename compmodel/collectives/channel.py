@@ -30,6 +30,8 @@ class Channel:
     """The state of one group's calls, one call at a time."""
 
     call: Call
+    operation: Callable[..., Any]
+    """The function that carries out the call."""
 
     def __init__(self, model: ComputationModel, transport: Transport, run: Callable[..., Any]) -> None:
         self.transport = transport

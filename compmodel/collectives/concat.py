@@ -19,7 +19,7 @@ def all_gather_cat(channel: Channel, value: Any, device: torch.device | None) ->
     dim, pad_value = channel.call.dim, channel.call.pad_value
 
     def is_nothing(node: Any) -> bool:
-        if isinstance(node, torch.Tensor | np.ndarray):
+        if isinstance(node, (torch.Tensor, np.ndarray)):
             return node.shape == (0,) or (-node.ndim <= dim < node.ndim and node.shape[dim] == 0)
         return node is None or (isinstance(node, list) and not node)
 
@@ -45,7 +45,10 @@ def all_gather_cat(channel: Channel, value: Any, device: torch.device | None) ->
 
 
 def _kind(leaf: Any) -> type:
-    return next(kind for kind in (torch.Tensor, np.ndarray, list, object) if isinstance(leaf, kind))
+    for kind in (torch.Tensor, np.ndarray, list):
+        if isinstance(leaf, kind):
+            return kind
+    return object
 
 
 def _concatenate(path: Path, leaves: dict[int, Any], dim: int, pad_value: Any) -> Any:

@@ -23,6 +23,7 @@ _HEADER = struct.Struct("<QQ?")
 # Where a message starts and ends among the sender's messages.
 _BOUNDS = struct.Struct("<QQ")
 _OFFSET_BYTES = 8
+_ALL_INLINE = _HEADER.pack(0, 0, False)
 
 
 def gather(channel: Channel, value: Any, device: torch.device | None) -> list[Any] | None:
@@ -45,6 +46,8 @@ def all_to_all(channel: Channel, values: Any, device: torch.device | None) -> li
 
 
 def _one_each(channel: Channel, values: Any) -> list[Any]:
+    if type(values) is list and len(values) == channel.size:
+        return values
     is_sequence = isinstance(values, Sized) and hasattr(values, "__getitem__") and getattr(values, "ndim", 1) > 0
     if not is_sequence or isinstance(values, Mapping | str | bytes) or len(values) != channel.size:
         channel.refuse(
@@ -73,16 +76,21 @@ def _deal(
         channel.refuse(error)
 
     payloads = channel.agree(_announce(channel, messages, loads, speaker) if messages else b"", speaker)
-    senders = dict(zip(range(channel.size) if speaker is None else [speaker], payloads, strict=True))
-    longest, largest, has_direct = map(max, zip(*map(_HEADER.unpack_from, payloads), strict=True))
+    senders = dict(enumerate(payloads, speaker or 0))
+    longest = largest = has_direct = 0
+    for payload in payloads:
+        if payload[: _HEADER.size] != _ALL_INLINE:
+            longest, largest, has_direct = map(max, (longest, largest, has_direct), _HEADER.unpack_from(payload))
     received = _exchange_messages(channel, messages, senders, receivers, longest)
 
-    deliveries = {rank: Delivery(channel, rank, device) for rank, message in received.items() if message[0] == TENSOR}
-    for rank, delivery in deliveries.items():
-        delivery.announce(received[rank])
+    deliveries = {}
+    for rank, arrived in received.items():
+        if arrived[0] == TENSOR:
+            deliveries[rank] = Delivery(channel, rank, device)
+            deliveries[rank].announce(arrived)
     if largest:
         ranks = range(channel.size)
-        for lane, direct_kind in lanes(channel, has_direct):
+        for lane, direct_kind in lanes(channel, bool(has_direct)):
             sources = [loads.get(rank, NO_LOAD).stream(lane, direct_kind) for rank in ranks]
             sinks = [(deliveries[r].load if r in deliveries else NO_LOAD).stream(lane, direct_kind) for r in ranks]
             bulk.deal(lane, sources, sinks, largest)
@@ -104,10 +112,12 @@ def _announce(channel: Channel, messages: dict[int, bytes], loads: dict[int, Loa
         offsets.append(offsets[-1] + len(message))
     table = struct.pack(f"<{len(offsets)}Q", *offsets)
     inline = _HEADER.size + len(table) + offsets[-1] <= channel.transport.capacity(speaker)
+    if inline and not loads:
+        return b"".join((_ALL_INLINE, table, *messages.values()))
     header = _HEADER.pack(
         0 if inline else max(map(len, messages.values())),
-        max([load.nbytes for load in loads.values()]) if loads else 0,
-        bool(loads) and any(load.holds(channel.direct_kind) for load in loads.values()),
+        max([load.nbytes for load in loads.values()], default=0),
+        any(load.holds(channel.direct_kind) for load in loads.values()),
     )
     return b"".join((header, table, *(messages.values() if inline else ())))
 

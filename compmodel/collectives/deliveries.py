@@ -12,7 +12,7 @@ from compmodel.transport.lane import Lane
 from compmodel.wire.decoder import assemble, decode
 from compmodel.wire.landing import land
 from compmodel.wire.manifest import Entry
-from compmodel.wire.messages import Message, Parcel
+from compmodel.wire.messages import Message, Parcel, is_inline
 from compmodel.wire.refusals import refusal_to_rebuild
 from compmodel.wire.streams import Stream, fill
 
@@ -48,8 +48,10 @@ NO_LOAD = Load((), 0, (), False)
 
 def outgoing(message: Message, sources: Sequence[Any]) -> Load:
     """What must follow a parcel that this rank sends."""
+    if is_inline(message):
+        return NO_LOAD
     parcel = Parcel(message)
-    return NO_LOAD if parcel.data is not None else Load(parcel.entries, parcel.nbytes, sources, False)
+    return Load(parcel.entries, parcel.nbytes, sources, False)
 
 
 class Delivery:

@@ -9,13 +9,15 @@ import torch
 from compmodel import limits
 from compmodel.collectives.calls import Call
 from compmodel.collectives.channel import Channel
-from compmodel.collectives.folds import DenseFold, Weights, dtypes_for
+from compmodel.collectives.columns import counted_or_refused
+from compmodel.collectives.folds import DenseFold, counted, dtypes_for
+from compmodel.collectives.gradients import link
 from compmodel.collectives.layouts import Dense
 from compmodel.collectives.writing import mark_written, overlap
 from compmodel.tensors.casting import cast_array
 from compmodel.transport import bulk
 from compmodel.wire.dtypes import DType
-from compmodel.wire.memory import CPU, allocate, bytes_of, copy_into
+from compmodel.wire.memory import CPU, allocate, bytes_at, bytes_of, copy_into
 from compmodel.wire.messages import Message
 from compmodel.wire.streams import Stream, fill, joined
 
@@ -37,108 +39,154 @@ class _Bucket(NamedTuple):
     host_fold: DenseFold
 
 
-def counted(holders: Sequence[int], weights: Sequence[float] | None) -> Weights:
-    """The ranks that count among `holders`, with their weights."""
-    chosen = {rank: weights[rank] for rank in holders if weights[rank]} if weights else dict.fromkeys(holders, 1.0)
-    if not chosen:
-        raise ValueError("every rank's weight is 0, so there is no mean")
-    return chosen
-
-
 class DensePlan:
     """How a list of leaves is reduced. All ranks make the same plan."""
 
     def __init__(self, call: Call, tasks: Sequence[Task], size: int, direct_kind: str | None) -> None:
-        self.tasks = tasks
+        self._tasks = tasks
         self._call = call
         dtypes = [dtypes_for(call.op, task.dense.dtype, call.wire_dtype) for task in tasks]
         self._carriers = [carrier for carrier, _ in dtypes]
         self.result_dtypes = [result for _, result in dtypes]
         self._casts = any(task.dense.dtype != carrier for task, carrier in zip(tasks, self._carriers, strict=True))
-        members: dict[tuple[Any, ...], list[int]] = {}
-        for index, (task, carrier) in enumerate(zip(tasks, self._carriers, strict=True)):
-            if math.prod(task.dense.shape):
-                members.setdefault((str(carrier), task.holders, task.dense.device == direct_kind), []).append(index)
-        self._buckets = []
-        # Wide dtypes first, so that every bucket is aligned within the bytes of a round.
-        for (_, holders, is_direct), indices in sorted(
-            members.items(), key=lambda m: -self._carriers[m[1][0]].itemsize
-        ):
-            dtype = self._carriers[indices[0]]
-            nbytes = sum(math.prod(tasks[index].dense.shape) for index in indices) * dtype.itemsize
-            fold = DenseFold(call.op, dtype, counted(holders, None), size, on_device=False)
-            self._buckets.append(_Bucket(dtype, holders, is_direct, indices, nbytes, fold))
+        self._sizes = [
+            math.prod(task.dense.shape) * dtype.itemsize for task, dtype in zip(tasks, self._carriers, strict=True)
+        ]
+        self._buckets = self._sort_into_buckets(size, direct_kind)
         self._order = [index for bucket in self._buckets for index in bucket.indices]
         self._has_direct = any(bucket.is_direct for bucket in self._buckets)
-        nbytes = sum(bucket.nbytes for bucket in self._buckets)
+        flows = call.op in ("sum", "mean") and call.root is None
+        self._differentiable = [index for index, task in enumerate(tasks) if flows and task.dense.differentiable]
         # Inline data reaches every rank, so its cost grows with the ranks.
-        fits = nbytes * size <= 2 * limits.INLINE_BYTES and not self._has_direct
-        self.inline_bytes = nbytes if fits else 0
+        fits = sum(self._sizes) * size <= 2 * limits.INLINE_BYTES and not self._has_direct
+        self.inline_bytes = sum(self._sizes) if fits else 0
+        on_host = all(task.dense.device == "cpu" and isinstance(task.dense.dtype, torch.dtype) for task in tasks)
+        is_simple = on_host and len(self._buckets) == 1 and not (self._casts or self._differentiable or call.weighted)
+        self._is_small_and_simple = bool(self.inline_bytes) and is_simple
 
-    def carried(self, leaves: list[Any]) -> list[Any]:
-        """The leaves in the dtypes that they travel in."""
-        if not self._casts:
-            return leaves
-        with torch.no_grad():
-            return list(map(cast_array, leaves, self._carriers))
+    def _sort_into_buckets(self, size: int, direct_kind: str | None) -> list[_Bucket]:
+        members: dict[tuple[Any, ...], list[int]] = {}
+        for index, task in enumerate(self._tasks):
+            if self._sizes[index]:
+                key = str(self._carriers[index]), task.holders, task.dense.device == direct_kind
+                members.setdefault(key, []).append(index)
+        buckets = []
+        for (_, holders, is_direct), indices in members.items():
+            dtype, nbytes = self._carriers[indices[0]], sum(self._sizes[index] for index in indices)
+            fold = DenseFold(self._call.op, dtype, counted(holders, None), size, on_device=False)
+            buckets.append(_Bucket(dtype, holders, is_direct, indices, nbytes, fold))
+        # Wide dtypes first, so that every bucket is aligned within the bytes of a round.
+        return sorted(buckets, key=lambda bucket: -bucket.dtype.itemsize)
 
-    def inline(self, inputs: list[Any]) -> bytes:
-        """The data to send within the first round, which is all of it or none."""
-        return joined([inputs[index] for index in self._order], self.inline_bytes) if self.inline_bytes else b""
+    def prepare(self, leaves: list[Any]) -> tuple[list[Any], bytes]:
+        """The leaves in the dtypes that they travel in, and the data for the first round, which is all or none."""
+        if self._casts:
+            with torch.no_grad():
+                leaves = list(map(cast_array, leaves, self._carriers))
+        if not self.inline_bytes:
+            return leaves, b""
+        return leaves, joined([bytes_of(leaves[index]) or leaves[index] for index in self._order], self.inline_bytes)
 
-    def rooms(self, leaves: list[Any], inputs: list[Any], inplace: bool, device: torch.device | None) -> list[Any]:
+    def reduce(
+        self,
+        channel: Channel,
+        leaves: list[Any],
+        inputs: list[Any],
+        payloads: Sequence[Message],
+        weights: Sequence[float] | None,
+        device: torch.device | None,
+    ) -> list[Any]:
+        """After the round: the results, or no results on a rank that is not the call's root."""
+        call = self._call
+        is_wanted = call.root is None or call.root == channel.rank
+        if self._is_small_and_simple and not call.inplace and device is None:
+            return self._reduce_small(leaves, payloads) if is_wanted else []
+        for bucket in self._buckets if weights else ():
+            counted_or_refused(channel, bucket.holders, weights)
+        inplace = call.inplace and not self._differentiable
+        rooms = self._rooms(leaves, inputs, inplace, device) if is_wanted else None
+        self._fold(channel, inputs, rooms, payloads, weights)
+        if rooms is None:
+            return []
+        if inplace:
+            return _written_back(leaves, rooms)
+        results = list(map(cast_array, rooms, self.result_dtypes)) if self._casts else rooms
+        return self._linked(channel, leaves, results, weights) if self._differentiable else results
+
+    def _reduce_small(self, leaves: list[Any], payloads: Sequence[Message]) -> list[Any]:
+        """A step's metrics. They take a few microseconds, of which the general path's bookkeeping would be most."""
+        fold, nbytes, sizes = self._buckets[0].host_fold, self.inline_bytes, self._sizes
+        parts = payloads if len(payloads[0]) == nbytes else [payload[:nbytes] for payload in payloads]
+        results = [torch.empty_like(leaf) if leaf.is_contiguous() else leaf.new_empty(leaf.shape) for leaf in leaves]
+        if len(results) == 1:
+            fold(parts, bytes_at(results[0].data_ptr(), nbytes))
+            return results
+        fold(parts, total := memoryview(bytearray(nbytes)))
+        start = 0
+        for index in self._order:
+            size = sizes[index]
+            bytes_at(results[index].data_ptr(), size)[:] = total[start : start + size]
+            start += size
+        return results
+
+    def _rooms(self, leaves: list[Any], inputs: list[Any], inplace: bool, device: torch.device | None) -> list[Any]:
         """Where the results are folded. A leaf that shares memory with another would be read after it is written."""
         if inplace and (len(leaves) == 1 or self.inline_bytes or not overlap(leaves)):
             return inputs
         return [
-            allocate(
-                array.dtype,
-                array.shape,
-                CPU if device is None and task.dense.device == "cpu" else device or _device(array),
-            )
-            for array, task in zip(inputs, self.tasks, strict=True)
+            allocate(array.dtype, array.shape, device or (array.device if isinstance(array, torch.Tensor) else CPU))
+            for array in inputs
         ]
 
-    def fold(
+    def _fold(
         self,
         channel: Channel,
         inputs: list[Any],
         rooms: list[Any] | None,
-        payloads: Sequence[Message] | None,
+        payloads: Sequence[Message],
         weights: Sequence[float] | None,
     ) -> None:
-        """Fill `rooms`, from the inline data in `payloads` if there is any, or else by a bulk step."""
-        is_inline = payloads is not None and self.inline_bytes
         direct = channel.direct_lane() if self._has_direct else None
         start = 0
-        for dtype, holders, is_direct, indices, nbytes, fold in self._buckets:
-            lane = direct if direct and is_direct else channel.transport
+        for dtype, holders, is_direct, indices, nbytes, host_fold in self._buckets:
+            lane, fold = direct if direct and is_direct else channel.transport, host_fold
             if weights or lane is direct:
-                fold = DenseFold(self._call.op, dtype, counted(holders, weights), channel.size, lane is direct)  # noqa: PLW2901
-            if not is_inline:
+                fold = DenseFold(self._call.op, dtype, counted(holders, weights), channel.size, lane is direct)
+            if not self.inline_bytes:
                 source = Stream([inputs[index] for index in indices], device=lane.device)
                 sink = Stream([rooms[index] for index in indices], writing=True, device=lane.device) if rooms else None
                 bulk.reduce(lane, source, sink, nbytes, fold, self._call.root)
-            elif rooms and payloads:
-                parts = [memoryview(payload)[start : start + nbytes] for payload in payloads]
+            elif rooms:
+                fold([memoryview(payload)[start : start + nbytes] for payload in payloads], out := lane.scratch(nbytes))
+                fill([bytes_of(rooms[index]) or rooms[index] for index in indices], out)
                 start += nbytes
-                if len(indices) == 1 and (out := bytes_of(rooms[indices[0]])) is not None:
-                    fold(parts, out)
-                else:
-                    fold(parts, out := lane.scratch(nbytes))
-                    fill([rooms[index] for index in indices], out)
 
-    def results(self, leaves: list[Any], rooms: list[Any], inplace: bool) -> list[Any]:
-        """The results in their own dtypes. In place, those are the leaves."""
-        if not inplace:
-            return list(map(cast_array, rooms, self.result_dtypes)) if self._casts else rooms
-        if rooms is not leaves:
-            for leaf, room in zip(leaves, rooms, strict=True):
-                if room is not leaf:
-                    copy_into(leaf, room)
-        mark_written(leaves)
-        return leaves
+    def _linked(self, channel: Channel, leaves: list[Any], results: list[Any], weights: Any) -> list[Any]:
+        """Make the results differentiable. A leaf's gradient is the sum of its result's gradients, times its share."""
+        channel.settled = True
+        indices, shares = self._differentiable, []
+        for index in indices:
+            chosen = counted(self._tasks[index].holders, weights)
+            shares.append(chosen.get(channel.rank, 0.0) / (sum(chosen.values()) if self._call.op == "mean" else 1))
+        signature = "all_reduce", f"backward of collective {channel.count}", "sum", False, "error", None, False
+        operation = channel.operation
+
+        def backward(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+            totals = channel.run(operation, signature, gradients)
+            return [total * share for total, share in zip(totals, shares, strict=True)]
+
+        linked = link([leaves[index] for index in indices], [results[index] for index in indices], backward)
+        for index, result in zip(indices, linked, strict=True):
+            # Autograd follows a write into a tensor that it computed. A leaf of its graph only takes the data.
+            is_followed = self._call.inplace and leaves[index].grad_fn is not None
+            results[index] = leaves[index].copy_(result) if is_followed else result
+        return _written_back(leaves, results) if self._call.inplace else results
 
 
-def _device(array: Any) -> torch.device:
-    return array.device if isinstance(array, torch.Tensor) else CPU
+def _written_back(leaves: list[Any], results: list[Any]) -> list[Any]:
+    if results is not leaves:
+        for leaf, result in zip(leaves, results, strict=True):
+            if result is not leaf:
+                copy_into(leaf, result)
+    mark_written(leaves)
+    return leaves

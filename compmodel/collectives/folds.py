@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from compmodel.wire.dtypes import NUMPY_TWINS, DType
+from compmodel.wire.memory import tensor_over
 from compmodel.wire.streams import Span
 
 # numpy and torch give these the same names, and both let NaN win a minimum or maximum.
@@ -24,6 +25,14 @@ _KERNELS = {
 
 Weights = dict[int, float]
 """The positions of the ranks that count, each with its weight."""
+
+
+def counted(holders: Sequence[int], weights: Sequence[float] | None) -> Weights:
+    """The ranks that count among `holders`, with their weights."""
+    chosen = {rank: weights[rank] for rank in holders if weights[rank]} if weights else dict.fromkeys(holders, 1.0)
+    if not chosen:
+        raise ValueError("every rank's weight is 0, so there is no mean")
+    return chosen
 
 
 def dtypes_for(op: str, dtype: DType, wire_dtype: torch.dtype | None) -> tuple[DType, DType]:
@@ -67,6 +76,7 @@ class DenseFold:
         rounds_once = len(weights) <= 2 and op != "mean" and str(dtype).endswith("float16")
         wide = "complex64" if "complex" in str(dtype) else "float32"
         self._wide = getattr(self._library, wide) if is_low_precision and not rounds_once else None
+        self._is_one_operation = size == 2 and not (self._counted or self._factors or self._divisor or self._wide)
         is_plain_sum = op in ("sum", "mean") and not (self._counted or self._factors or is_low_precision)
         self.summed_as = dtype if is_plain_sum and isinstance(dtype, torch.dtype) else None
 
@@ -74,6 +84,9 @@ class DenseFold:
     def __call__(self, parts: Sequence[Span], out: Span) -> None:
         view, dtype = self._view, self._dtype
         target = view(out, dtype)
+        if self._is_one_operation:
+            self._kernel(view(parts[0], dtype), view(parts[1], dtype), out=target)
+            return
         arrays = [view(part, dtype) for part in (map(parts.__getitem__, self._counted) if self._counted else parts)]
         if self._wide:
             arrays = [self._library.asarray(array, dtype=self._wide, **self._same_device(array)) for array in arrays]
@@ -105,9 +118,8 @@ def _is_low_precision(dtype: DType) -> bool:
     return dtype.kind == "f" and dtype.itemsize < 4
 
 
-def _host_tensor(span: memoryview, dtype: torch.dtype) -> torch.Tensor:
-    # torch will not wrap read-only memory, which the bytes of a round are.
-    return torch.frombuffer(bytearray(span) if span.readonly else span, dtype=dtype)
+def _host_tensor(span: bytes | memoryview, dtype: torch.dtype) -> torch.Tensor:
+    return tensor_over(memoryview(span), dtype)
 
 
 def fold_leaves(op: str, leaves: Sequence[Any], weights: Sequence[float] | None) -> Any:

@@ -12,7 +12,7 @@ from compmodel.collectives.gradients import link
 from compmodel.errors import UnsupportedValueError
 from compmodel.wire.copies import moved
 from compmodel.wire.decoder import assemble
-from compmodel.wire.messages import TENSOR, Parcel
+from compmodel.wire.messages import TENSOR, Parcel, requires_grad
 
 
 def barrier(channel: Channel, value: None, device: None) -> None:
@@ -41,10 +41,11 @@ def all_gather(channel: Channel, value: Any, device: torch.device | None) -> lis
         if loads:
             share_loads(channel, loads)
         channel.settled = True
-        arrays = {rank: delivery.arrays for rank, delivery in deliveries.items()}
-        arrays[me] = attachments.arrays if attachments else []
-        if torch.is_grad_enabled() and me in _link(channel, arrays):
-            value = assemble(Parcel(own).skeleton, arrays[me])
+        if torch.is_grad_enabled() and any(map(requires_grad, messages)):
+            arrays = {rank: delivery.arrays for rank, delivery in deliveries.items()}
+            arrays[me] = attachments.arrays if attachments else []
+            if me in _link(channel, arrays):
+                value = assemble(Parcel(own).skeleton, arrays[me])
         if device is not None:
             value = moved(value, device)
 

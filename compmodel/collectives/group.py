@@ -157,7 +157,7 @@ class Group:
         try:
             channel = self._channels.get(peer) or self._open(peer, self._patience(timeout))
             channel.count += 1
-            channel.settled, channel.queued_at = False, site
+            channel.operation, channel.settled, channel.queued_at = operation, False, site
             channel.transport.timeout = self.timeout
             try:
                 try:

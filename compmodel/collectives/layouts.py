@@ -14,6 +14,7 @@ from compmodel.collectives.calls import digest
 from compmodel.tensors import tree
 from compmodel.tensors.tree import Path, Structure
 from compmodel.wire.dtypes import QUANTIZED, DType
+from compmodel.wire.placeholders import check_size
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
@@ -41,6 +42,7 @@ class Layout:
     """What follows from a tree's structure and its leaves' descriptions. It is built once for a tree that repeats."""
 
     def __init__(self, structure: Structure, descriptions: tuple[Any, ...]) -> None:
+        self.is_leaf = structure is None
         nodes = list(tree.nodes(structure))
         self.paths: list[Path] = [path for path, kind in nodes if kind is None]
         self.specs: list[Dense | type] = list(map(_spec, descriptions))
@@ -72,10 +74,10 @@ def survey(value: Any) -> tuple[list[Any], Layout]:
 
 def _describe(leaf: Any) -> Any:
     """Runs for every leaf of every call, so it only collects. `_spec` draws the conclusions."""
-    if isinstance(leaf, torch.Tensor):
-        differentiable = leaf.requires_grad and torch.is_grad_enabled()
-        return type(leaf), leaf.dtype, leaf.shape, leaf.is_cpu or leaf.device.type, differentiable, leaf.layout
     kind = type(leaf)
+    if kind is torch.Tensor or (kind is not float and isinstance(leaf, torch.Tensor)):
+        differentiable = leaf.requires_grad and torch.is_grad_enabled()
+        return kind, leaf.dtype, leaf.shape, leaf.is_cpu or leaf.device.type, differentiable, leaf.layout
     return (kind, leaf.dtype, leaf.shape, True, False, None) if kind is np.ndarray else kind
 
 
@@ -90,5 +92,6 @@ def _spec(description: Any) -> Dense | type:
         is_dense = is_strided and device != "meta" and kind.__torch_dispatch__ is _PLAIN_DISPATCH
     if not is_dense:
         return kind  # type: ignore[no-any-return]
+    check_size(dtype, shape)
     differentiable = differentiable and not issubclass(kind, Parameter)
     return Dense(dtype, tuple(shape), "cpu" if device is True else device, differentiable)

@@ -68,7 +68,7 @@ def _facts(node: Any, path: Path, ancestors: dict[int, Path]) -> Iterator[Fact]:
 
 
 def _children(node: Any) -> Iterator[tuple[object, Any]]:
-    if branch := branch_of(type(node)):  # type: ignore[arg-type]
+    if branch := branch_of(type(node)):
         for key, child in zip(branch.keys(node), branch.values(node), strict=True):
             # Another key's repr may hold its address, or list a set in this process's order.
             yield key if isinstance(key, _ATOMS) else Attribute(f"<key {_summary(key)}>"), child

@@ -90,7 +90,7 @@ def initialize(backend: str = "auto", *, timeout: float = limits.DEFAULT_TIMEOUT
         finalize()
         session = None
     session = session or _start(name, seconds, seconds, backend_options, explicit=True)
-    session.is_explicit = True
+    session.is_explicit, session.model.timeout = True, seconds
     for group in session.groups.values():
         group.timeout = seconds
     _publish(session)

@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from compmodel.reporting import Attribute, name_path, name_type
+
+_CACHED_TYPES = 1024
 
 Path: TypeAlias = tuple[object, ...]
 Structure: TypeAlias = "tuple[str, Any, tuple[Structure, ...]] | None"
@@ -33,9 +34,7 @@ class Disagreement(Exception):
         self.found, self.remedy = found, remedy
 
 
-@lru_cache(1024)
-def branch_of(kind: type) -> Branch | None:
-    """How to walk instances of `kind`, or `None` if they are leaves."""
+def _make_branch(kind: type) -> Branch | None:
     # Mappings come first: Hugging Face's outputs are dataclasses too, with fields that are not among their keys.
     if kind is dict:
         return Branch("mapping", tuple, dict.values, lambda _, keys, values: dict(zip(keys, values, strict=True)))
@@ -53,21 +52,38 @@ def branch_of(kind: type) -> Branch | None:
     return None
 
 
+class _Branches(dict[type, Branch | None]):
+    """A cache that is consulted for every node of every call, and is quicker at that than `lru_cache`."""
+
+    def __missing__(self, kind: type) -> Branch | None:
+        if len(self) > _CACHED_TYPES:
+            self.clear()
+        return self.setdefault(kind, _make_branch(kind))
+
+
+branch_of = _Branches().__getitem__
+"""How to walk instances of a type, or `None` if they are leaves."""
+
+
 def flatten(node: Any, leaves: list[Any]) -> Structure:
     """Add the leaves of a tree to `leaves`, and return its structure."""
-    branch = branch_of(type(node))  # type: ignore[arg-type]
+    branch = branch_of(type(node))
     if branch is None:
         leaves.append(node)
         return None
-    return branch.kind, branch.keys(node), tuple([flatten(child, leaves) for child in branch.values(node)])
+    children: list[Structure] = []
+    for child in branch.values(node):
+        children.append(flatten(child, leaves) if branch_of(type(child)) else leaves.append(child))  # type: ignore[func-returns-value]
+    return branch.kind, branch.keys(node), tuple(children)
 
 
 def rebuild(node: Any, leaves: Iterator[Any]) -> Any:
     """A tree like `node`, with the next of `leaves` in each leaf's place."""
-    branch = branch_of(type(node))  # type: ignore[arg-type]
+    branch = branch_of(type(node))
     if branch is None:
         return next(leaves)
-    return branch.build(node, branch.keys(node), [rebuild(child, leaves) for child in branch.values(node)])
+    values = [rebuild(child, leaves) if branch_of(type(child)) else next(leaves) for child in branch.values(node)]
+    return branch.build(node, branch.keys(node), values)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -100,7 +116,7 @@ class Pairing(NamedTuple):
 
 def combine(trees: dict[int, Any], pairing: Pairing, path: Path = ()) -> Any:
     """One tree from the trees of several ranks, with the containers of the first. Entries are paired by key."""
-    branches = {rank: branch for rank, node in trees.items() if (branch := branch_of(type(node)))}  # type: ignore[arg-type]
+    branches = {rank: branch for rank, node in trees.items() if (branch := branch_of(type(node)))}
     if pairing.lists_are_leaves:
         branches = {rank: branch for rank, branch in branches.items() if branch.kind != "list"}
     if not branches:

@@ -18,7 +18,7 @@ from compmodel.wire.frames import Frame
 from compmodel.wire.messages import Message
 
 _LENGTH = struct.Struct("<Q")
-# How long a failure may wait for its explanation. The notes may lie beyond a link that has been cut.
+# How long a failure may wait for its explanation.
 _INQUEST_SECONDS = 1.0
 
 
@@ -35,6 +35,8 @@ class BackendTransport(ModelLane, Transport):
             self.device_lane = ModelLane(model, self._call, model.direct_device)
         self.notes_are_cheap = model.notes_are_cheap
         self._channel = channel
+        self._asker: threading.Thread | None = None
+        self._asking = threading.Lock()
         self._frame = Frame(self.size)
         self._wait: tuple[float, int] | None = None
         # The waits that the watchdog last saw, left a note of, and saw Ctrl-C during.
@@ -124,23 +126,29 @@ class BackendTransport(ModelLane, Transport):
             time.sleep(limits.CHECK_SECONDS / 2)
 
     def _leave(self, note: Note) -> None:
-        with contextlib.suppress(RuntimeError, OSError):  # Whoever kept the notes may be gone.
-            self._model.post_note(note._replace(channel=self._channel).pack())
+        self._ask_model(self._model.post_note, note._replace(channel=self._channel).pack())
 
-    def _notes(self) -> dict[int, Note] | None:
-        found: list[dict[int, bytes] | None] = []
+    def _ask_model(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The answer, or `None` if whoever keeps the notes is gone, or lies beyond a link that has been cut."""
+        answers = [None]
 
-        def read() -> None:
+        def ask() -> None:
             with contextlib.suppress(RuntimeError, OSError):
-                found.append(self._model.read_notes())
+                answers.append(function(*arguments))
 
         if self.notes_are_cheap:
-            read()
-        else:
-            reader = threading.Thread(target=read, name="compmodel-notes", daemon=True)
-            reader.start()
-            reader.join(_INQUEST_SECONDS)
-        if not found or found[0] is None:
+            ask()
+            return answers[-1]
+        with self._asking:
+            if not (self._asker and self._asker.is_alive()):  # Otherwise an earlier question is still stuck.
+                self._asker = threading.Thread(target=ask, name="compmodel-notes", daemon=True)
+                with contextlib.suppress(RuntimeError):  # From Python 3.12, no thread starts during `atexit`.
+                    self._asker.start()
+                self._asker.join(_INQUEST_SECONDS) if self._asker.ident else ask()
+        return answers[-1]
+
+    def _notes(self) -> dict[int, Note] | None:
+        if (found := self._ask_model(self._model.read_notes)) is None:
             return None
-        notes = {peer: note for peer, data in found[0].items() if (note := Note.unpack(data))}
+        notes = {peer: note for peer, data in found.items() if (note := Note.unpack(data))}
         return {peer: note if note.channel == self._channel else note._replace(step=-1) for peer, note in notes.items()}

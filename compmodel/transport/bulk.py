@@ -60,10 +60,7 @@ def deal(lane: Lane, sources: Sequence[tuple[Stream, int]], sinks: Sequence[tupl
 def reduce(lane: Lane, source: Stream, sink: Stream | None, nbytes: int, fold: Fold, root: int | None) -> None:
     """Fold the ranks' sources into the sink of every rank, or of `root` alone."""
     summed_as = fold.summed_as if root is None and lane.can_sum(fold.summed_as) else None
-    if summed_as or lane.size <= 2:
-        width = lane.share_bytes(1, nbytes)
-    else:
-        width = lane.deal_bytes() * lane.size
+    width = lane.deal_bytes() * lane.size
     for start in range(0, nbytes, width):
         count = min(width, nbytes - start)
         spans = source.take(count)
@@ -73,7 +70,7 @@ def reduce(lane: Lane, source: Stream, sink: Stream | None, nbytes: int, fold: F
             out[:] = lane.whole(spans)
             lane.sum_step(out, summed_as)
             fold.finish_sum(out)
-        elif lane.size <= 2:
+        elif lane.size == 1 or (lane.size == 2 and count <= width // 2):
             _reduce_whole(lane, spans, out, fold, root)
         else:
             _reduce_in_slices(lane, lane.whole(spans), out, fold, root)
@@ -84,7 +81,7 @@ def reduce(lane: Lane, source: Stream, sink: Stream | None, nbytes: int, fold: F
 
 
 def _reduce_whole(lane: Lane, spans: list[Span], out: Span, fold: Fold, root: int | None) -> None:
-    """Two ranks move no more by swapping everything, and it takes one step."""
+    """Two ranks move no more by swapping everything. That doubles the arithmetic, but saves a short sum a step."""
     sizes = [0 if rank == root else len(out) for rank in range(lane.size)]
     parts = lane.share_step([] if lane.rank == root else spans, sizes, None)
     if lane.rank == root:

@@ -8,7 +8,7 @@ import torch
 from compmodel import limits
 from compmodel.model import ComputationModel
 from compmodel.transport.lane import Lane, Targets
-from compmodel.wire.memory import CPU
+from compmodel.wire.memory import CPU, tensor_over
 from compmodel.wire.streams import Span, unpack
 
 _DEVICE_SUMMABLE = frozenset({torch.float32, torch.float64, torch.int32, torch.int64})
@@ -46,8 +46,8 @@ class ModelLane(Lane):
         self, outgoing: Sequence[Sequence[Span]], sizes: Sequence[int], targets: Targets, width: int
     ) -> list[Span]:
         rooms = self._rooms(sizes, targets, self.scratch(0))
-        inputs = [self._tensor(self.whole(spans)) for spans in outgoing]
-        self._watched(self._model.all_to_all, list(map(self._tensor, rooms)), inputs, width)
+        inputs = list(map(self.whole, outgoing))
+        self._watched(self._model.all_to_all, list(map(self._tensor, rooms)), list(map(self._tensor, inputs)), width)
         return self._delivered(rooms, targets)
 
     def can_sum(self, dtype: object) -> bool:
@@ -71,7 +71,4 @@ class ModelLane(Lane):
     def _tensor(self, span: Span) -> Any:
         if self.device:
             return span
-        if not span:
-            return _NOTHING
-        # torch will not wrap read-only memory.
-        return torch.frombuffer(bytearray(span) if span.readonly else span, dtype=torch.uint8)
+        return tensor_over(span, torch.uint8) if span else _NOTHING

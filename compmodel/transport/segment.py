@@ -9,6 +9,7 @@ import os
 from typing import Any
 
 from compmodel import limits
+from compmodel.errors import SetupError
 
 try:
     import posix_ipc
@@ -25,6 +26,8 @@ def obstacle() -> str | None:
     setting = os.environ.get("COMPMODEL_SHM", "").strip().lower()
     if setting in ("0", "false", "no", "off"):
         return f"COMPMODEL_SHM={setting}"
+    if setting not in ("", "1", "true", "yes", "on"):
+        raise SetupError(f"COMPMODEL_SHM={setting!r} is neither 0 nor 1")
     if posix_ipc is None:
         return "posix_ipc is not installed"
     if not (posix_ipc.SEMAPHORE_TIMEOUT_SUPPORTED and posix_ipc.SEMAPHORE_VALUE_SUPPORTED):

@@ -11,9 +11,15 @@ from compmodel.wire.encoder import Encoder
 from compmodel.wire.manifest import UNTIED
 from compmodel.wire.messages import Parcel
 
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+
 
 def snapshot(value: Any) -> Any:
     """A copy that later changes to `value` do not reach. Its tensors stay in the autograd graph."""
+    if type(value) in _IMMUTABLE:
+        return value
+    if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and not value.__dict__:
+        return value.clone()
     return _remade(value, lambda array: array.copy("K") if isinstance(array, np.ndarray) else array.clone(), True)
 
 

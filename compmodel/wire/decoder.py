@@ -11,6 +11,7 @@ from compmodel import limits
 from compmodel.wire import guard
 from compmodel.wire.messages import FLOAT, INTEGER, NUMBER, PATH, PICKLE, TEXT, Message
 from compmodel.wire.pickler import attached
+from compmodel.wire.text import decode_text
 
 _ATTACHED = guard.name_of(attached)
 _FLOAT_MARK = ord("f")
@@ -74,12 +75,9 @@ def decode(message: Message) -> Any:
     raise ValueError(f"a message is of the unknown kind {kind}")
 
 
-def decode_text(message: Message) -> str:
-    """The string in a message, or in a part of one."""
-    return str(message[1:] if len(message) < limits.KIB else memoryview(message)[1:], "utf-8", "surrogatepass")
-
-
-def assemble(skeleton: Message, arrays: Sequence[Any], more: Callable[[], Message] | None = None, texts: Sequence[str] = ()) -> Any:
+def assemble(
+    skeleton: Message, arrays: Sequence[Any], more: Callable[[], Message] | None = None, texts: Sequence[str] = ()
+) -> Any:
     """The value that a skeleton makes of its buffers and long strings. `more` fetches its next part, with theirs."""
     if more is None and not skeleton:
         return arrays[0]

@@ -16,25 +16,20 @@ from compmodel.wire.messages import (
     PART,
     PATH,
     TENSOR,
-    TEXT,
-    TEXT_PART,
 )
 from compmodel.wire.pickler import Attachments, Pickler
 from compmodel.wire.refusals import refusal_to_send
 from compmodel.wire.streams import joined
+from compmodel.wire.text import encode_text, split_text
 
 _LOCAL_PATH = type(Path())
-_TEXT, _TEXT_PART, _PATH = (bytes([kind]) for kind in (TEXT, TEXT_PART, PATH))
+_PATH = bytes([PATH])
 # Clearing the pickler's memo takes as long as its largest value needed, so a large one gets a new pickler.
 _REUSED_UP_TO = 4 * limits.KIB
 # The pickler writes whenever it has this much.
 _PICKLE_FRAME = 64 * limits.KIB
 
 Emit = Callable[[bytes, list[Any]], object]
-
-
-def _text_message(text: str, kind: bytes = _TEXT) -> bytes:
-    return kind + text.encode("utf-8", "surrogatepass")
 
 
 class Encoder:
@@ -58,14 +53,14 @@ class Encoder:
         kind = type(value)
         if kind is str:
             if emit and len(value) > self._part_bytes:
-                value = self._emit_text(value, emit)
-            return _text_message(value), None
+                return self._emit_text(value, emit), None
+            return encode_text(value), None
         if kind is float:
             return FLOAT.pack(NUMBER, b"f", value), None
         if kind is int and -(1 << 63) <= value < 1 << 63:
             return INTEGER.pack(NUMBER, b"i", value), None
         if kind is _LOCAL_PATH:
-            return _text_message(str(value), _PATH), None
+            return encode_text(str(value), _PATH), None
 
         pickler, chunks = self._pickler, self._chunks
         self._emit = emit
@@ -98,12 +93,14 @@ class Encoder:
     def _renew(self) -> None:
         self.__init__(self._part_bytes)  # type: ignore[misc]
 
-    def _emit_text(self, text: str, emit: Emit) -> str:
-        size = self._part_bytes
-        last = (len(text) - 1) // size * size
-        for start in range(0, last, size):
-            emit(_text_message(text[start : start + size], _TEXT_PART), [])
-        return text[last:]
+    def _emit_text(self, text: str, emit: Emit) -> bytes:
+        """Returns the last message, unsent."""
+        messages = split_text(text, self._part_bytes)
+        message = next(messages)
+        for following in messages:
+            emit(message, [])
+            message = following
+        return message
 
     def _write(self, chunk: Any) -> None:
         if type(chunk) is not bytes:
@@ -113,7 +110,7 @@ class Encoder:
             self._relay(self._emit_chunks)
 
     def _send_text(self, text: str) -> None:
-        self._relay(lambda emit: emit(_text_message(self._emit_text(text, emit)), []))
+        self._relay(lambda emit: emit(self._emit_text(text, emit), []))
 
     def _relay(self, send: Callable[[Emit], object]) -> None:
         """What sending raises comes back through the pickler, and must not be taken for the value's fault."""
@@ -141,5 +138,5 @@ class Encoder:
         inline = not nbytes or (inline and attachments.on_host and nbytes <= limits.INLINE_BYTES)
         manifest = b"\n".join(attachments.lines[self._emitted :])
         data = joined(attachments.sources[self._emitted :], nbytes) if inline else b""
-        header = PARCEL_HEADER.pack(kind, inline, len(manifest), sum(map(len, skeleton)))
+        header = PARCEL_HEADER.pack(kind, inline, attachments.requires_grad, len(manifest), sum(map(len, skeleton)))
         return b"".join((header, manifest, *skeleton, data))

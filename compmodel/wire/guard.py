@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 from compmodel.reporting import name_type
 from compmodel.wire import tables
 
+_REMEMBERED = 4096
+
 Name = tuple[str, str]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -29,10 +31,20 @@ class Policy:
         self.allowed: dict[Name, Any] = {}
         # Classes and functions that an import would not find: local ones, or a notebook's inside `spawn`.
         self.known: dict[Name, Any] = {}
+        # The types whose instances, and the classes that themselves, have passed and need no recipe of ours.
+        self.plain_kinds: set[type] = set()
+        self.plain_names: set[type] = set()
+
+    def remember(self, passed: set[type], kind: type) -> None:
+        """Add to one of those sets, which a program that keeps making classes must not fill."""
+        if len(passed) > _REMEMBERED:
+            passed.clear()
+        passed.add(kind)
 
     def changed(self) -> None:
         """Forget the verdicts reached so far."""
-        check_instances.cache_clear()
+        self.plain_kinds.clear()
+        self.plain_names.clear()
         resolve.cache_clear()
 
 
@@ -96,9 +108,6 @@ def check(named: Any) -> None:
         raise Refusal(f"{name_type(named)} has __del__, so a copy could release what the original owns. {remedy}")
 
 
-check_instances = functools.lru_cache(4096)(check)
-
-
 def check_member(owner: Any, name: str) -> None:
     """Raise `Refusal` unless `owner.name` is an enum's member, or a method that may be part of a value."""
     if policy.anything:
@@ -119,7 +128,7 @@ def member(owner: Any, name: str) -> Any:
 
 
 @rebuilder
-@functools.lru_cache(4096)
+@functools.lru_cache(_REMEMBERED)
 def resolve(module: str, qualname: str) -> Any:
     """The object that a message names. Raises `Refusal` if this rank may not, or cannot, have it."""
     name = module, qualname

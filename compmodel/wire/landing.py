@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from compmodel.wire.manifest import UNTIED, Entry
-from compmodel.wire.memory import CPU, NO_BYTES, allocate, permuted
+from compmodel.wire.memory import CPU, NO_BYTES, allocate, bytes_at, bytes_of, permuted
 
 Placement = Callable[[str], torch.device]
 """Gives this rank's device for a kind of device."""
@@ -15,8 +15,15 @@ Placement = Callable[[str], torch.device]
 def land(entries: Iterable[Entry], arrays: list[Any], place: Placement, device: torch.device | None) -> list[Any]:
     """Allocate each entry, on `device` if given, and add it to `arrays`. Returns where each one's bytes go."""
     sinks: list[Any] = []
-    for dtype, shape, kind, requires_grad, tie, order, nbytes in entries:
+    for entry in entries:
+        if entry.like is not None and device is None:
+            arrays.append(tensor := torch.empty_like(entry.like))
+            sinks.append(bytes_at(tensor.data_ptr(), entry.nbytes))
+            continue
+        dtype, shape, kind, requires_grad, tie, order, nbytes, _ = entry
         if tie != UNTIED:
+            if not (0 <= tie < len(arrays) and isinstance(arrays[tie], torch.Tensor) and arrays[tie].dtype is dtype):
+                raise ValueError(f"a manifest ties a buffer to buffer {tie}, which is no earlier tensor of its dtype")
             array = arrays[tie].detach()
         elif kind == "cpu":
             array = allocate(dtype, shape, device or CPU, order)
@@ -26,7 +33,7 @@ def land(entries: Iterable[Entry], arrays: list[Any], place: Placement, device: 
         if not nbytes:
             sinks.append(NO_BYTES)
         else:
-            sinks.append(permuted(array, order) if order else array)
+            sinks.append(permuted(array, order) if order else bytes_of(array) or array)
         if requires_grad:
             array.requires_grad_()
     return sinks

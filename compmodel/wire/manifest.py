@@ -6,16 +6,18 @@ Training loops send the same layouts at every step, so both directions are cache
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
 
+from compmodel import limits
 from compmodel.wire.dtypes import DType
 from compmodel.wire.placeholders import describe_buffer, read_buffer
 
 UNTIED = -1
 _CACHED_LINES = 8192
+_SHORT_BYTES = 4 * limits.KIB
 
 
 class Entry(NamedTuple):
@@ -32,6 +34,8 @@ class Entry(NamedTuple):
     """Its dimensions from the outermost in memory, or `()` for row-major."""
     nbytes: int
     """What travels, which is nothing for a tied or meta tensor."""
+    like: torch.Tensor | None
+    """For an ordinary host tensor, one of its shape with no memory: `empty_like` is torch's quickest allocator."""
 
 
 @lru_cache(_CACHED_LINES)
@@ -57,9 +61,26 @@ def read_line(line: bytes) -> Entry:
     if requires_grad and not (isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)):
         raise ValueError(f"{dtype} cannot require grad")
     nbytes = math.prod(shape) * dtype.itemsize if tie == UNTIED and device != "meta" else 0
-    return Entry(dtype, shape, device, requires_grad, tie, order, nbytes)
+    like = None
+    if isinstance(dtype, torch.dtype) and device == "cpu" and 0 < nbytes < limits.MIB and not (order or requires_grad):
+        like = _one_element(dtype).expand(shape)
+    return Entry(dtype, shape, device, requires_grad, tie, order, nbytes, like)
 
 
-def read_manifest(manifest: bytes) -> list[Entry]:
-    """Every entry of a manifest."""
-    return list(map(read_line, manifest.splitlines()))
+@cache
+def _one_element(dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty((), dtype=dtype, device="cpu")
+
+
+def read_manifest(manifest: bytes) -> tuple[Sequence[Entry], int]:
+    """Every entry of a manifest, and the bytes that travel for them all."""
+    return (_read_short if len(manifest) < _SHORT_BYTES else _read)(manifest)
+
+
+def _read(manifest: bytes) -> tuple[Sequence[Entry], int]:
+    entries = tuple(map(read_line, manifest.splitlines()))
+    return entries, sum([entry.nbytes for entry in entries])
+
+
+_read_short = lru_cache(256)(_read)

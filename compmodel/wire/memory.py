@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Iterator, Sequence
+from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
@@ -25,17 +26,33 @@ if sys.platform == "linux":
     _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-def bytes_of(array: Array) -> memoryview | None:
-    """The elements in row-major order, if they lie so in host memory. The caller keeps `array` alive."""
-    if isinstance(array, np.ndarray):
+def bytes_at(address: int, size: int) -> memoryview:
+    """Host memory, which the caller keeps alive."""
+    return _ADDRESS_SPACE[address - 1 : address - 1 + size] if size else NO_BYTES
+
+
+def bytes_of(array: Any) -> memoryview | None:
+    """An array's or tensor's elements, if they lie in row-major order in host memory. The caller keeps it alive."""
+    if type(array) is not torch.Tensor and isinstance(array, np.ndarray):
         if not array.size:
             return NO_BYTES
-        return array.reshape(-1).view(np.uint8).data if array.flags.c_contiguous else None
-    if array.is_cpu and array.is_contiguous() and not array.is_conj() and not array.is_neg():
+        if not array.flags.c_contiguous:
+            return None
+        # Dates are the one dtype that the buffer protocol has no code for.
+        numbers: Any = array.view(np.int64) if array.dtype.kind in "mM" else array
+        return PickleBuffer(numbers).raw()
+    if array.is_cpu and array.is_contiguous() and not array.is_neg() and not array.is_conj():
         start, size = array.data_ptr() - 1, array.nbytes
         if start > 0 or not size:
             return _ADDRESS_SPACE[start : start + size]
     return None
+
+
+def tensor_over(span: memoryview, dtype: torch.dtype) -> torch.Tensor:
+    """A flat tensor on the memory of `span`, which the caller keeps alive, and does not write to if it is read-only."""
+    if span.readonly:  # torch has no read-only tensors, and would warn.
+        span = bytes_at(np.frombuffer(span, np.uint8).ctypes.data, len(span))
+    return torch.frombuffer(span, dtype=dtype)
 
 
 def address_of(tensor: torch.Tensor) -> int:
@@ -51,7 +68,7 @@ def allocate(dtype: DType, shape: Sequence[int], device: torch.device, order: Se
         tensor = torch.empty_permuted(shape, tuple(order), dtype=dtype, device=device)
     else:  # torch parses separate sizes faster than a tuple.
         tensor = torch.empty(*shape or ((),), dtype=dtype, device=device)
-    if tensor.nbytes >= _HUGE_PAGE_WORTH and tensor.is_cpu and sys.platform == "linux":
+    if sys.platform == "linux" and tensor.nbytes >= _HUGE_PAGE_WORTH and tensor.is_cpu:
         # Filling a fresh tensor is mostly page faults, and torch's allocator does not ask for huge pages.
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise(tensor.data_ptr() + skip, tensor.nbytes - skip, mmap.MADV_HUGEPAGE)

@@ -8,10 +8,10 @@
 | `PICKLE`   | the rest of a pickle, whose own first byte this is                                |
 | `TENSOR`   | a parcel: the header below, a manifest, a skeleton, and perhaps the buffers' data |
 | `PART`     | a parcel that holds a part of a long skeleton; more follow, the last a `TENSOR`   |
-| `TEXT_PART`| a part of a long string; more follow, the last a `TEXT`                           |
+| `LONG_TEXT`| the length of a string, which follows as several `TEXT` messages                  |
 
 The skeleton is a pickle in which each buffer is a number. A bare tensor has no skeleton.
-Between two parts may come a whole string, which the skeleton then names by its number.
+Between two parts may come a long string, which the skeleton then names by its number.
 """
 
 import struct
@@ -21,12 +21,22 @@ from compmodel.wire.placeholders import NUMBER, PATH, TENSOR, TEXT
 
 __all__ = ["NUMBER", "PATH", "TENSOR", "TEXT"]
 
-PART, TEXT_PART, PICKLE = 4, 5, 0x80
+PART, LONG_TEXT, PICKLE = 4, 5, 0x80
 FLOAT, INTEGER = struct.Struct("<Bcd"), struct.Struct("<Bcq")
-# Kind, whether the data is inline, and the lengths of the manifest and the skeleton.
-PARCEL_HEADER = struct.Struct("<B?QQ")
+# Kind, whether the data is inline, whether a tensor requires grad, and the lengths of the manifest and the skeleton.
+PARCEL_HEADER = struct.Struct("<B??QQ")
 
 Message = bytes | memoryview
+
+
+def is_inline(parcel: Message) -> bool:
+    """Whether a parcel holds its buffers' data."""
+    return bool(parcel[1])
+
+
+def requires_grad(message: Message) -> bool:
+    """Whether a message has a tensor that requires grad."""
+    return message[0] == TENSOR and bool(message[2])
 
 
 class Parcel:
@@ -37,12 +47,11 @@ class Parcel:
     def __init__(self, message: Message) -> None:
         if len(message) < PARCEL_HEADER.size:
             raise ValueError("a message is cut short")
-        kind, inline, manifest_size, skeleton_size = PARCEL_HEADER.unpack_from(message)
+        kind, inline, _, manifest_size, skeleton_size = PARCEL_HEADER.unpack_from(message)
         skeleton_start = PARCEL_HEADER.size + manifest_size
         data_start = skeleton_start + skeleton_size
         self.is_last = kind != PART
-        self.entries = read_manifest(bytes(message[PARCEL_HEADER.size : skeleton_start]))
-        self.nbytes = sum([entry.nbytes for entry in self.entries])
+        self.entries, self.nbytes = read_manifest(bytes(message[PARCEL_HEADER.size : skeleton_start]))
         if len(message) != data_start + inline * self.nbytes:
             raise ValueError("a message is not as long as its manifest says")
         view = memoryview(message)

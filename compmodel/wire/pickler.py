@@ -23,6 +23,7 @@ _RECIPES: dict[type, Callable[[Any], Any]] = {
     types.MappingProxyType: recipes.reduce_mapping_proxy,
     **dict.fromkeys(_SCALARS, recipes.reduce_scalar),
 }
+_plain_kinds, _plain_names = guard.policy.plain_kinds, guard.policy.plain_names
 
 
 @guard.rebuilder
@@ -34,7 +35,7 @@ def attached(index: int) -> Array:
 class Attachments:
     """The buffers taken out of one value, with what a message says of them."""
 
-    __slots__ = ("_first_at", "_first_of", "arrays", "lines", "nbytes", "on_host", "sources")
+    __slots__ = ("_first_at", "_first_of", "arrays", "lines", "nbytes", "on_host", "requires_grad", "sources")
 
     def __init__(self) -> None:
         self.arrays: list[Any] = []
@@ -42,7 +43,7 @@ class Attachments:
         # What to read for each array: its bytes if they lie in order on the host, or else a view of it.
         self.sources: list[Array | memoryview] = []
         self.nbytes = 0
-        self.on_host = True
+        self.on_host, self.requires_grad = True, False
         self._first_at: dict[int, int] = {}
         self._first_of: dict[tuple[Any, ...], int] = {}
 
@@ -60,6 +61,7 @@ class Attachments:
         self.lines.append(line)
         self.sources.append(source if nbytes else NO_BYTES)
         self.nbytes += nbytes
+        self.requires_grad |= requires_grad
         return index
 
     def _tie(self, tensor: Any, first: int, index: int) -> int:
@@ -89,24 +91,29 @@ class Pickler(pickle.Pickler):
             if (index := self.attach_tensor(value)) is None:
                 return recipes.reduce_special_tensor(value)
             return recipes.with_attributes(value, attached, index) if value.__dict__ else (attached, (index,))
-        if value is attached:
+        if value is attached or kind in _plain_kinds or (kind is type and value in _plain_names):
             return NotImplemented
         if kind is np.ndarray and not value.dtype.hasobject and value.itemsize:
             return self._reduce_array(value)
         if recipe := _RECIPES.get(kind):
             return recipe(value)
         if isinstance(value, NAMED_TYPES):
-            return reduce_named(value)
+            recipe = reduce_named(value)
+            if recipe is NotImplemented and isinstance(value, type):
+                guard.policy.remember(_plain_names, value)
+            return recipe
         if isinstance(getattr(value, "__qualname__", None), str) and callable(value) and kind.__module__ != "typing":
             guard.check(value)  # A compiled function: a ufunc, or one of Cython's.
         elif kind.__module__ != "typing":  # OmegaConf holds annotations. The names in them are checked one by one.
-            guard.check_instances(kind)
+            guard.check(kind)
         if isinstance(value, torch.Tensor):
             return recipes.reduce_special_tensor(value)
         if isinstance(value, BaseException):
             return recipes.reduce_exception(value)
         if guard.policy.anything and (recipe := cloudpickle.Pickler.dispatch_table.get(kind)):
             return recipe(value)
+        if not callable(value) and kind is not np.ndarray:
+            guard.policy.remember(_plain_kinds, kind)
         return NotImplemented
 
     def attach_tensor(self, tensor: torch.Tensor) -> int | None:

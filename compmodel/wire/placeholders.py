@@ -31,9 +31,14 @@ def read_buffer(cells: Sequence[int]) -> tuple[DType, tuple[int, ...]]:
         raise ValueError("a tensor's description is cut short, or has too many dimensions")
     shape, name_length = tuple(cells[2 : 2 + ndim]), cells[2 + ndim]
     dtype = dtype_named(bytes(cells[3 + ndim : 3 + ndim + name_length]).decode())
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * dtype.itemsize > limits.MAX_BUFFER_BYTES:
-        raise ValueError(f"shape {shape} is negative, or past the limit of {limits.MAX_BUFFER_BYTES} bytes a tensor")
+    check_size(dtype, shape)
     return dtype, shape
+
+
+def check_size(dtype: DType, shape: Sequence[int]) -> None:
+    """Raise `ValueError` for a tensor that no rank should try to allocate."""
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * dtype.itemsize > limits.MAX_BUFFER_BYTES:
+        raise ValueError(f"shape {tuple(shape)} is negative, or past the limit of {limits.MAX_BUFFER_BYTES} bytes")
 
 
 def describe(value: object) -> list[int]:

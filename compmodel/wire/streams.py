@@ -29,9 +29,8 @@ class Stream:
         self, buffers: Iterable[Array | memoryview], *, writing: bool = False, device: torch.device | None = None
     ) -> None:
         self._writing = writing
-        self._device = device
         self._copies: list[tuple[Array, Array]] = []
-        self._spans = self._open(iter(buffers))
+        self._spans = _spans(buffers, device, writing, self._copies)
         self._rest: Span = b""
 
     def take(self, size: int) -> list[Span]:
@@ -59,21 +58,23 @@ class Stream:
             if self._writing:
                 copy_into(block, copy)
 
-    def _open(self, buffers: Iterator[Array | memoryview]) -> Iterator[Span]:
-        for buffer in buffers:
-            if type(buffer) is memoryview:
-                yield buffer
-            elif (span := span_of(buffer, self._device)) is not None:
-                yield span
-            else:
-                yield from map(self._stage, blocks(buffer))
 
-    def _stage(self, block: Array) -> Span:
-        copy = allocate(block.dtype, block.shape, self._device or CPU)
-        if not self._writing:
-            copy_into(copy, block)
-        self._copies.append((block, copy))
-        return span_of(copy, self._device)
+def _spans(
+    buffers: Iterable[Any], device: torch.device | None, writing: bool, copies: list[tuple[Array, Array]]
+) -> Iterator[Span]:
+    """Not a method of `Stream`: that would be a cycle, and would keep the buffers until the next garbage collection."""
+    for buffer in buffers:
+        if type(buffer) is memoryview:
+            yield buffer
+        elif (span := span_of(buffer, device)) is not None:
+            yield span
+        else:
+            for block in blocks(buffer):
+                copy = allocate(block.dtype, block.shape, device or CPU)
+                if not writing:
+                    copy_into(copy, block)
+                copies.append((block, copy))
+                yield span_of(copy, device)
 
 
 def pack(spans: Iterable[Span], into: Span, start: int = 0) -> None:
@@ -95,15 +96,21 @@ def unpack(data: Span, spans: Iterable[Span]) -> None:
 
 def joined(buffers: list[Any], size: int) -> bytes:
     """All `size` bytes of small `buffers`."""
-    for buffer in buffers:
-        if type(buffer) is not memoryview:
-            stream = Stream(buffers)  # It owns the copies until they are joined.
-            return b"".join(stream.take(size))
-    return b"".join(buffers)
+    if _are_spans(buffers):
+        return b"".join(buffers)
+    stream = Stream(buffers)  # It owns the copies until they are joined.
+    return b"".join(stream.take(size))
 
 
-def fill(buffers: Iterable[Any], data: memoryview) -> None:
+def fill(buffers: list[Any], data: memoryview) -> None:
     """Write all of `data` into `buffers`."""
-    stream = Stream(buffers, writing=True)
-    unpack(data, stream.take(len(data)))
-    stream.close()
+    if _are_spans(buffers):
+        unpack(data, buffers)
+    else:
+        stream = Stream(buffers, writing=True)
+        unpack(data, stream.take(len(data)))
+        stream.close()
+
+
+def _are_spans(buffers: list[Any]) -> bool:
+    return {memoryview}.issuperset(map(type, buffers))

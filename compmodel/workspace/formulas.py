@@ -121,7 +121,7 @@ def apply(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Formula
     arguments = args, kwargs
     tree.flatten(arguments, leaves)
     operands = [as_tensor(leaf, None, "a formula") if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
-    if not kwargs and not any(tree.branch_of(type(arg)) for arg in args):  # type: ignore[arg-type]
+    if not kwargs and not any(tree.branch_of(type(arg)) for arg in args):
         return Operation(function, operands)
 
     def call(*values: Any) -> Any:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from compmodel import api, limits
-from compmodel.collectives.dense import counted
-from compmodel.collectives.folds import DenseFold, dtypes_for
+from compmodel.collectives.folds import DenseFold, counted, dtypes_for
 from compmodel.collectives.group import Group
 from compmodel.tensors.casting import cast_array
 from compmodel.wire.memory import bytes_of
