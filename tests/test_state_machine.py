@@ -3,7 +3,7 @@
 import pytest
 import torch
 from exact import assert_exact
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
@@ -145,4 +145,4 @@ class Job(RuleBasedStateMachine):
 @pytest.mark.parametrize("job", ["3-shm-tiny", "3-backend-tiny"], indirect=True)
 def test_random_sequences_match_the_model(job):
     Job.ranks = job
-    run_state_machine_as_test(Job, settings=settings(max_examples=25, stateful_step_count=25))
+    run_state_machine_as_test(Job, settings=settings(max_examples=25, stateful_step_count=25, phases=[Phase.generate], report_multiple_bugs=False))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from catalogue import Batch, Point
 from exact import assert_exact
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -80,7 +80,8 @@ def move_every_way(recipes, root):
 
 
 def test_generated_values_arrive_exact(job):
-    @settings(max_examples=40)
+    # No shrinking: each failure costs a restart of the ranks.
+    @settings(max_examples=40, phases=[Phase.generate], report_multiple_bugs=False)
     @given(st.lists(values, min_size=3, max_size=3), st.integers(0, 5))
     def check(recipes, root):
         job.run(move_every_way, recipes, root)

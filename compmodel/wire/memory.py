@@ -14,7 +14,7 @@ from compmodel import limits
 from compmodel.wire.dtypes import Array, DType
 
 CPU = torch.device("cpu")
-NO_BYTES = memoryview(b"")
+NO_BYTES = memoryview(bytearray())  # Writable, as it is also the room for an empty tensor.
 
 # `Tensor.numpy()` costs ten times a slice of this view, refuses bfloat16, and leaves the tensor's storage
 # unresizable for good. The view starts at address 1, because a buffer cannot start at NULL.
