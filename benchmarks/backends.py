@@ -15,8 +15,9 @@ TENSOR_TREES = {
     "6 metric tensors": inputs.metrics,
     "a 1.6 MB batch": inputs.image_batch,
     "600 ragged tensors": inputs.ragged,
-    "a 76 MB state_dict": inputs.state_dict,
 }
+# Not on Horovod, whose own calls take many seconds for it.
+LARGE = {"a 76 MB state_dict": inputs.state_dict}
 PLAIN_VALUES = {
     "a number": float,
     "a status dict": inputs.status,
@@ -35,7 +36,7 @@ def own_calls():
     from mpi4py.util import pkl5
 
     communicators = {"mpi4py": MPI.COMM_WORLD, "pkl5": pkl5.Intracomm(MPI.COMM_WORLD)}
-    return {name: (c.bcast, c.allgather) for name, c in communicators.items()}, TENSOR_TREES
+    return {name: (c.bcast, c.allgather) for name, c in communicators.items()}, TENSOR_TREES | LARGE
 
 
 def main():

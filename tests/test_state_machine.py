@@ -145,4 +145,7 @@ class Job(RuleBasedStateMachine):
 @pytest.mark.parametrize("job", ["3-shm-tiny", "3-backend-tiny"], indirect=True)
 def test_random_sequences_match_the_model(job):
     Job.ranks = job
-    run_state_machine_as_test(Job, settings=settings(max_examples=25, stateful_step_count=25, phases=[Phase.generate], report_multiple_bugs=False))
+    run_state_machine_as_test(
+        Job,
+        settings=settings(max_examples=25, stateful_step_count=25, phases=[Phase.generate], report_multiple_bugs=False),
+    )

@@ -151,7 +151,7 @@ def _check_pad_value(value: Any) -> object:
 def _check_wire_dtype(value: Any) -> torch.dtype | None:
     with contextlib.suppress(TypeError, ValueError):
         if value is None or (value := torch_dtype(value)).is_floating_point:
-            return value  # type: ignore[no-any-return]
+            return value
     raise ValueError(f"wire_dtype={value!r} is not a floating dtype. Pass one such as torch.bfloat16.")
 
 

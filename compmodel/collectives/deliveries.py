@@ -10,6 +10,7 @@ from compmodel.errors import UnsupportedValueError
 from compmodel.transport import bulk
 from compmodel.transport.lane import Lane
 from compmodel.wire.decoder import assemble, decode
+from compmodel.wire.garbage import uncollected
 from compmodel.wire.landing import land
 from compmodel.wire.manifest import Entry
 from compmodel.wire.messages import Message, Parcel, is_inline
@@ -70,7 +71,7 @@ class Delivery:
         sinks = None
         try:
             if self.error is None:
-                sinks = land(parcel.entries, self.arrays, self._channel.place, self._device)
+                sinks = uncollected(land, parcel.entries, self.arrays, self._channel.place, self._device)
                 if parcel.data:
                     fill(sinks, parcel.data)
         except Exception as error:  # No such device here, or no room on it.

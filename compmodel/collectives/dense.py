@@ -17,6 +17,7 @@ from compmodel.collectives.writing import mark_written, overlap
 from compmodel.tensors.casting import cast_array
 from compmodel.transport import bulk
 from compmodel.wire.dtypes import DType
+from compmodel.wire.garbage import uncollected
 from compmodel.wire.memory import CPU, allocate, bytes_at, bytes_of, copy_into
 from compmodel.wire.messages import Message
 from compmodel.wire.streams import Stream, fill, joined
@@ -99,12 +100,18 @@ class DensePlan:
         """After the round: the results, or no results on a rank that is not the call's root."""
         call = self._call
         is_wanted = call.root is None or call.root == channel.rank
-        if self._is_small_and_simple and not call.inplace and device is None:
-            return self._reduce_small(leaves, payloads) if is_wanted else []
+        if self._is_small_and_simple and is_wanted and device is None:
+            if not call.inplace:
+                fresh = [
+                    torch.empty_like(leaf) if leaf.is_contiguous() else leaf.new_empty(leaf.shape) for leaf in leaves
+                ]
+                return self._reduce_small(payloads, fresh)
+            if None not in map(bytes_of, leaves):
+                return _written_back(leaves, self._reduce_small(payloads, leaves))
         for bucket in self._buckets if weights else ():
             counted_or_refused(channel, bucket.holders, weights)
         inplace = call.inplace and not self._differentiable
-        rooms = self._rooms(leaves, inputs, inplace, device) if is_wanted else None
+        rooms = uncollected(self._rooms, leaves, inputs, inplace, device) if is_wanted else None
         self._fold(channel, inputs, rooms, payloads, weights)
         if rooms is None:
             return []
@@ -113,11 +120,10 @@ class DensePlan:
         results = list(map(cast_array, rooms, self.result_dtypes)) if self._casts else rooms
         return self._linked(channel, leaves, results, weights) if self._differentiable else results
 
-    def _reduce_small(self, leaves: list[Any], payloads: Sequence[Message]) -> list[Any]:
+    def _reduce_small(self, payloads: Sequence[Message], results: list[Any]) -> list[Any]:
         """A step's metrics. They take a few microseconds, of which the general path's bookkeeping would be most."""
         fold, nbytes, sizes = self._buckets[0].host_fold, self.inline_bytes, self._sizes
         parts = payloads if len(payloads[0]) == nbytes else [payload[:nbytes] for payload in payloads]
-        results = [torch.empty_like(leaf) if leaf.is_contiguous() else leaf.new_empty(leaf.shape) for leaf in leaves]
         if len(results) == 1:
             fold(parts, bytes_at(results[0].data_ptr(), nbytes))
             return results

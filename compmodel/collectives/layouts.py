@@ -14,6 +14,7 @@ from compmodel.collectives.calls import digest
 from compmodel.tensors import tree
 from compmodel.tensors.tree import Path, Structure
 from compmodel.wire.dtypes import QUANTIZED, DType
+from compmodel.wire.garbage import uncollected
 from compmodel.wire.placeholders import check_size
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -68,8 +69,9 @@ _layout = lru_cache(64)(Layout)
 def survey(value: Any) -> tuple[list[Any], Layout]:
     """The leaves of `value`, and its layout."""
     leaves: list[Any] = []
-    structure = tree.flatten(value, leaves)
-    return leaves, _layout(structure, tuple(map(_describe, leaves)))
+    if (structure := tree.flatten(value, leaves)) is None:
+        return leaves, _layout(None, (_describe(value),))
+    return leaves, _layout(structure, uncollected(tuple, map(_describe, leaves)))
 
 
 def _describe(leaf: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 
 from compmodel.transport.lane import Lane
+from compmodel.wire.garbage import uncollected
 from compmodel.wire.streams import Span, Stream, unpack
 
 # Slices of a reduction start at multiples of this, which no element straddles.
@@ -63,8 +64,8 @@ def reduce(lane: Lane, source: Stream, sink: Stream | None, nbytes: int, fold: F
     width = lane.deal_bytes() * lane.size
     for start in range(0, nbytes, width):
         count = min(width, nbytes - start)
-        spans = source.take(count)
-        targets = sink.take(count) if sink else []
+        spans = uncollected(source.take, count)
+        targets = uncollected(sink.take, count) if sink else []
         out = lane.whole(targets, copy=False) if sink else lane.scratch(count)
         if summed_as:
             out[:] = lane.whole(spans)

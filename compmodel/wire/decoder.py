@@ -1,6 +1,5 @@
 """Turns messages back into values. Every name in them passes the type guard."""
 
-import gc
 import io
 import pickle
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 from compmodel import limits
 from compmodel.wire import guard
+from compmodel.wire.garbage import uncollected
 from compmodel.wire.messages import FLOAT, INTEGER, NUMBER, PATH, PICKLE, TEXT, Message
 from compmodel.wire.pickler import attached
 from compmodel.wire.text import decode_text
@@ -84,11 +84,4 @@ def assemble(
     is_small = more is None and len(skeleton) < _LARGE_SKELETON
     unpickler = _Unpickler(io.BytesIO(skeleton) if is_small else _Parts(skeleton, more))
     unpickler.arrays, unpickler.texts = arrays, texts
-    if is_small or not gc.isenabled():
-        return unpickler.load()
-    # Thousands of new containers would set off collections that can find no garbage among them.
-    gc.disable()
-    try:
-        return unpickler.load()
-    finally:
-        gc.enable()
+    return unpickler.load() if is_small else uncollected(unpickler.load)

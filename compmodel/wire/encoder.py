@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from compmodel import limits
+from compmodel.wire.garbage import uncollected
 from compmodel.wire.long_text import TextPickler, holds_long_text
 from compmodel.wire.messages import (
     FLOAT,
@@ -70,7 +71,7 @@ class Encoder:
                     pickler = self._pickler = TextPickler(self._write, self._send_text)
                     self._chunks.append(b"")
                     self._relay(self._emit_chunks)  # An empty part, which says that a skeleton is to come.
-                pickler.dump(value)
+                uncollected(pickler.dump, value)
             attachments = pickler.attachments
             if attachments is None and self._emitted is None:
                 message = b"".join(chunks)

@@ -8,7 +8,8 @@
 | `PICKLE`   | the rest of a pickle, whose own first byte this is                                |
 | `TENSOR`   | a parcel: the header below, a manifest, a skeleton, and perhaps the buffers' data |
 | `PART`     | a parcel that holds a part of a long skeleton; more follow, the last a `TENSOR`   |
-| `LONG_TEXT`| the length of a string, which follows as several `TEXT` messages                  |
+| `LONG_TEXT`| the length of a string, which follows as several `TEXT` or `WIDE_TEXT` messages   |
+| `WIDE_TEXT`| UTF-16                                                                            |
 
 The skeleton is a pickle in which each buffer is a number. A bare tensor has no skeleton.
 Between two parts may come a long string, which the skeleton then names by its number.
@@ -21,7 +22,7 @@ from compmodel.wire.placeholders import NUMBER, PATH, TENSOR, TEXT
 
 __all__ = ["NUMBER", "PATH", "TENSOR", "TEXT"]
 
-PART, LONG_TEXT, PICKLE = 4, 5, 0x80
+PART, LONG_TEXT, WIDE_TEXT, PICKLE = 4, 5, 6, 0x80
 FLOAT, INTEGER = struct.Struct("<Bcd"), struct.Struct("<Bcq")
 # Kind, whether the data is inline, whether a tensor requires grad, and the lengths of the manifest and the skeleton.
 PARCEL_HEADER = struct.Struct("<B??QQ")

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from compmodel import limits
-from compmodel.wire.messages import LONG_TEXT, TEXT, Message
+from compmodel.wire.messages import LONG_TEXT, TEXT, WIDE_TEXT, Message
 
 # Kind, the number of characters, and a bound on the largest.
 _HEADER = struct.Struct("<BQI")
@@ -37,9 +37,18 @@ def decode_text(message: Message) -> str:
 
 def split_text(text: str, size: int) -> Iterator[bytes]:
     """The messages of a long string: a header, and parts of `size` characters."""
-    yield _HEADER.pack(LONG_TEXT, len(text), _largest_character(text))
+    largest = _largest_character(text)
+    yield _HEADER.pack(LONG_TEXT, len(text), largest)
     for start in range(0, len(text), size):
-        yield encode_text(text[start : start + size])
+        yield (_encode_wide if largest > 0xFF else encode_text)(text[start : start + size])
+
+
+def _encode_wide(text: str) -> bytes:
+    """UTF-16 is nearly how Python stores such text. But it would make two lone surrogates into one character."""
+    try:
+        return bytes([WIDE_TEXT]) + text.encode("utf-16-le")
+    except UnicodeEncodeError:
+        return encode_text(text)
 
 
 def join_text(header: Message, more: Callable[[], Message]) -> str:
@@ -48,7 +57,8 @@ def join_text(header: Message, more: Callable[[], Message]) -> str:
     pointer, filled = _new(length, largest), 0
     try:
         while filled < length:
-            part = decode_text(more())
+            message = more()
+            part = str(message[1:], "utf-16-le") if message[0] == WIDE_TEXT else decode_text(message)
             filled += _copy(pointer, filled, part, 0, len(part))
         text: str = ctypes.cast(pointer, ctypes.py_object).value
         return text
