@@ -64,7 +64,7 @@ def test_a_sum_longer_than_any_step_is_the_same_bits_everywhere(trio):
         ([1, 1.5], "sum", 2.5),
         ([True, True], "sum", 2),
         ([np.True_, np.True_], "sum", 2),
-        ([0, np.float32(0.5)], "sum", np.float32(0.5)),
+        ([0, np.float32(0.5)], "sum", 0 + np.float32(0.5)),
         ([np.float16(60000), np.float16(60000)], "mean", np.float16(60000)),
         ([1, 2], "mean", 1.5),
         ([Fraction(1, 3), 3], "product", Fraction(1)),

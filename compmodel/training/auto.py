@@ -52,7 +52,8 @@ def auto_model(model: nn.Module, sync_bn: bool = False, **ddp_options: Any) -> n
     averager, released = averager_of(session), release(model.parameters())
     if ddp_options.get("init_sync", True) and not arranged:
         share_module(model, 0, ignored_names(model), device)
-        ddp_options["init_sync"] = False
+        if "init_sync" in inspect.signature(DistributedDataParallel).parameters:  # From torch 2.7.
+            ddp_options["init_sync"] = False
     else:
         move(model, device)
     if not has_peers:
