@@ -5,6 +5,7 @@ import sys
 import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from traceback import walk_stack
 
 from compmodel import limits
 from compmodel.errors import CollectiveTimeout, Error, PeerError
@@ -90,7 +91,11 @@ class Transport(Lane):
             )
         if warns:
             self._warned_in = step
-            site = call_site(sys._current_frames().get(thread))
+            # The wait itself is inside the backend, or a library of its own.
+            stack = walk_stack(sys._current_frames().get(thread))
+            site = call_site(
+                next((frame for frame, _ in stack if frame.f_globals.get("__package__") == __package__), None)
+            )
             message = "compmodel: %s has waited %.0f s at %s for %s, and will give up after %g s"
             logger.warning(
                 message, self.roll.name([self.rank]), waited, site, self.roll.late(step, notes), self.timeout
