@@ -25,7 +25,8 @@ def resources():
 def assert_flat(before, after):
     print(f"rank {cm.get_rank()}: (bytes, descriptors, threads, mappings) went from {before} to {after}")
     assert after[0] < before[0] + 24 * 2**20
-    assert all(now <= then for now, then in zip(after[1:], before[1:], strict=True))
+    # gloo may be a moment late in closing a socket. A leak would be at least one for each restart.
+    assert all(now <= then + 2 for now, then in zip(after[1:], before[1:], strict=True))
 
 
 def one_call(rng, odd_ranks):

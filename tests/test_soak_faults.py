@@ -48,7 +48,10 @@ def rank_main(rank, seed, folder):
         (folder / "struck").write_text(str(time.time()))
         os.kill(os.getpid(), number)
 
+    struck = []
+
     def interrupt(*_):
+        struck.append(True)
         raise ZeroDivisionError if fault == "raise" else SystemExit
 
     signal.signal(signal.SIGUSR1, interrupt)
@@ -58,7 +61,13 @@ def rank_main(rank, seed, folder):
             number = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}.get(fault, signal.SIGUSR1)
             threading.Timer(delay, strike, (number,)).start()
         for _ in range(20 if fault == "full" else 10**9):
-            work(rng, rank)
+            try:
+                work(rng, rank)
+            except (cm.MismatchError, cm.UnsupportedValueError, ValueError):
+                # An exception that strikes inside pickling, or inside a check, is reported as that step's own.
+                assert fault == "raise"
+            if struck:
+                interrupt()
         outcome = "0 finished"
     except (cm.PeerError, cm.CollectiveTimeout) as error:
         outcome = f"{time.time() - float((folder / 'struck').read_text())} {type(error).__name__}: {error}"
