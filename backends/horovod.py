@@ -1,6 +1,5 @@
 """Horovod. It sees only int32 frames, bytes, and sums of four dtypes, so the dtypes that it refuses are exact too."""
 
-import copy
 import importlib
 import importlib.util
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ import torch
 
 from compmodel.errors import NotSupportedError, SetupError
 from compmodel.model import ComputationModel
-from compmodel.topology import Launch, Topology
+from compmodel.topology import Launch
 
 from .programs import find_program
 
@@ -53,8 +52,7 @@ class HorovodModel(ComputationModel):
             ) from None
         if self.topology.rank not in ranks:
             return None
-        model = copy.copy(self)
-        model.topology = Topology(ranks.index(self.topology.rank), len(ranks), self.topology.local_rank)
+        model = self._copy_for(ranks)
         model._set, model._world_ranks, model._is_owner = process_set, ranks, False
         return model
 

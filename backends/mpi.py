@@ -1,6 +1,5 @@
 """MPI, through mpi4py. Every call is a non-blocking one that is polled, so a wait can be ended."""
 
-import copy
 import functools
 import importlib.util
 import itertools
@@ -13,7 +12,7 @@ import torch
 
 from compmodel.errors import CollectiveTimeout, SetupError
 from compmodel.model import ComputationModel
-from compmodel.topology import Launch, Topology
+from compmodel.topology import Launch
 from compmodel.wire.memory import bytes_of
 
 from .programs import find_program
@@ -105,8 +104,7 @@ class MpiModel(ComputationModel):
     def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
         if self.topology.rank not in ranks:
             return None
-        model = copy.copy(self)
-        model.topology = Topology(ranks.index(self.topology.rank), len(ranks), self.topology.local_rank)
+        model = self._copy_for(ranks)
         model._world_ranks = tuple(ranks)
         everyone = self._communicator.Get_group()
         members = everyone.Incl(ranks)

@@ -5,7 +5,6 @@ and `destroy_process_group` does not end them.
 """
 
 import contextlib
-import copy
 import functools
 from collections.abc import Sequence
 from datetime import timedelta
@@ -15,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from compmodel.model import ComputationModel, PeerLost
-from compmodel.topology import Launch, Topology
+from compmodel.topology import Launch
 
 from .rendezvous import meet
 from .waiter import Waiter
@@ -55,8 +54,7 @@ class GlooModel(ComputationModel):
     def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
         if self.topology.rank not in ranks:
             return None
-        model = copy.copy(self)
-        model.topology = Topology(ranks.index(self.topology.rank), len(ranks), self.topology.local_rank)
+        model = self._copy_for(ranks)
         model._default_group = None
         model._connect(dist.PrefixStore(f"group {list(ranks)}", self._store))
         return model

@@ -1,5 +1,6 @@
 """`ComputationModel`: what a backend gives, which is a topology and a few primitives on flat tensors."""
 
+import copy
 import os
 import time
 from abc import ABC, abstractmethod
@@ -7,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
+from typing_extensions import Self
 
 from compmodel import limits
 from compmodel.errors import NotSupportedError, SetupError
@@ -121,6 +123,12 @@ class ComputationModel(ABC):
     def subgroup(self, ranks: Sequence[int]) -> "ComputationModel | None":
         """A model of the sorted `ranks`, or `None` on other ranks. Called on every rank."""
         raise NotSupportedError(f"{type(self).__name__} has no subgroups. Make the call on all ranks.")
+
+    def _copy_for(self, ranks: Sequence[int]) -> Self:
+        """The start of a member's `subgroup`: a shallow copy, numbered within `ranks`, on the same device."""
+        model = copy.copy(self)
+        model.topology = Topology(ranks.index(self.topology.rank), len(ranks), self.topology.local_rank)
+        return model
 
     def start_process_group(self) -> bool:
         """Create torch's default process group if this backend has one, and say whether it has."""
