@@ -36,16 +36,16 @@ class GlooModel(ComputationModel):
     def __init__(self, launch: Launch, timeout: float) -> None:
         super().__init__(launch, timeout)
         self._default_group: Any = None
-        self._connect(meet(launch, timeout))
+        self._connect(meet(launch, timeout), timeout)
 
     @classmethod
     def obstacle(cls, launch: Launch | None = None) -> str | None:
         return None if dist.is_available() and dist.is_gloo_available() else "this build of torch has no gloo"
 
-    def _connect(self, store: dist.Store) -> None:
+    def _connect(self, store: dist.Store, timeout: float) -> None:
         rank, size = self.topology.rank, self.topology.world_size
         self._store = store
-        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, _duration(self.timeout))
+        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, _duration(timeout))
         self._parent, self._children = _tree(rank, size)
         self._waiter = Waiter()
         self._last_resort = _FOREVER
@@ -56,7 +56,7 @@ class GlooModel(ComputationModel):
             return None
         model = self._copy_for(ranks)
         model._default_group = None
-        model._connect(dist.PrefixStore(f"group {list(ranks)}", self._store))
+        model._connect(dist.PrefixStore(f"group {list(ranks)}", self._store), self.timeout)
         return model
 
     def merge_frame(self, frame: torch.Tensor) -> None:
@@ -180,8 +180,8 @@ class NcclModel(GlooModel):
         """This rank's GPU."""
         return self.device
 
-    def _connect(self, store: dist.Store) -> None:
-        super()._connect(store)
+    def _connect(self, store: dist.Store, timeout: float) -> None:
+        super()._connect(store, timeout)
         self._nccl_group: Any = None
 
     @property
