@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         faults = _version_faults() + _value_faults()
         _measure()
     except (Error, ValueError) as error:
-        print(f"FAULT: {type(error).__name__}: {error}", file=sys.stderr)
+        sys.stderr.write(f"FAULT: {type(error).__name__}: {error}\n")  # One write, since every rank may be here.
         return 1
     for fault in faults:
         _say(f"FAULT: {fault}")

@@ -58,7 +58,9 @@ def write_script(folder, source, name="script.py"):
 @contextlib.contextmanager
 def started(command, env=None, **options):
     """A running command whose output is one text pipe. All that it started is ended afterwards."""
-    environment = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **(env or {})}
+    environment = {**os.environ, **(env or {})}
+    for name, folder in {"PATH": BIN, "PYTHONPATH": ROOT / "tests" / "whole_lines"}.items():
+        environment[name] = os.pathsep.join(filter(None, [str(folder), environment.get(name)]))
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(list(map(str, command)), env=environment, **{**pipes, **options}) as process:
         try:

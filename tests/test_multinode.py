@@ -80,13 +80,13 @@ def reports(agents):
 
 def test_nodes_with_unequal_rank_counts(cluster, tmp_path):
     script = """
-        import sys, compmodel as cm
+        import compmodel as cm
         from compmodel.testing import check_backend
 
         check_backend("gloo")
         local = cm.new_group([0, 1])
         place = cm.get_rank(), cm.hostname(), cm.get_node_rank(), cm.get_nnodes(), cm.get_local_rank(), cm.get_nproc_per_node()
-        sys.stdout.write(f"report {place} {cm.get_transport()}; {local.is_member and local.transport}\\n")
+        print(f"report {place} {cm.get_transport()}; {local.is_member and local.transport}")
         cm.barrier()
     """
     across, within = "backend (the ranks are not all on one host)", "shared memory (the ranks share a host)"

@@ -109,6 +109,17 @@ def test_a_torchrun_restart_rejoins(tmp_path):
     assert output.count("attempt 1 sum 2") == 2
 
 
+def test_the_lines_that_ranks_print_stay_whole(tmp_path):
+    script = """
+        import compmodel as cm
+
+        for _ in range(300):
+            cm.barrier()
+            print(*"words")
+    """
+    assert run([*torchrun(2), write_script(tmp_path, script)]).count("w o r d s\n") == 600
+
+
 REPORT = """
     import sys, compmodel as cm
 
