@@ -1,10 +1,11 @@
-# Every target makes the environment that it needs. Horovod's and XLA's are large, and are kept outside the checkout.
+# Every target makes the environment that it needs. Those of the other backends are kept outside the checkout.
 PYTHON ?= python3
 VENV ?= .venv
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/compmodel
 RANKS ?= 2
 BIN := $(abspath $(VENV))/bin
 HOROVOD := $(CACHE)/horovod
+OPENMPI := $(CACHE)/openmpi
 XLA := $(CACHE)/xla
 PACKAGE := pyproject.toml constraints.txt
 
@@ -16,7 +17,7 @@ TORCHRUN := $(BIN)/torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --lo
 # The tests that a backend must pass. If all of them are skipped, that is a failure.
 backend_tests = COMPMODEL_TEST_BACKEND=$(1) $(2)/python -m pytest -m "every_backend or $(1)" --must-run
 
-.PHONY: demo test lint test-mpi test-horovod test-xla test-cuda test-all bench bench-backends soak horovod-env xla-env
+.PHONY: demo test lint test-mpi test-openmpi test-horovod test-xla test-cuda test-all bench bench-backends soak openmpi-env horovod-env xla-env
 
 demo: $(VENV)/.demo
 	$(TORCHRUN) 2 examples/digits.py
@@ -33,6 +34,15 @@ lint: $(VENV)/.dev
 test-mpi: $(VENV)/.dev
 	$(call backend_tests,mpi,$(BIN))
 
+# On the system's own MPI, since this environment has none.
+test-openmpi: export OMPI_ALLOW_RUN_AS_ROOT = 1
+test-openmpi: export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
+test-openmpi: export OMPI_MCA_btl = self,vader
+test-openmpi: export OMPI_MCA_oob_tcp_if_include = lo
+test-openmpi: openmpi-env
+	mpiexec --version | grep -E 'Open ?(MPI|RTE)'
+	$(call backend_tests,mpi,$(OPENMPI)/bin)
+
 test-horovod: horovod-env
 	$(call backend_tests,horovod,$(HOROVOD)/bin)
 
@@ -44,7 +54,7 @@ test-cuda:
 	$(PYTHON) -m pip install --quiet --editable ".[test]"
 	$(PYTHON) -m pytest -m cuda --must-run
 
-test-all: test test-mpi test-horovod test-xla
+test-all: test test-mpi test-openmpi test-horovod test-xla
 
 # Under mpiexec, so that mpi4py runs in the same processes as the others.
 bench: $(VENV)/.dev
@@ -74,7 +84,11 @@ $(VENV)/.dev: $(PACKAGE) | $(VENV)/bin/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-# These two install every time, because another checkout may have used the environment since.
+# These install every time, because another checkout may have used the environment since.
+openmpi-env:
+	test -x $(OPENMPI)/bin/python || $(PYTHON) -m venv $(OPENMPI)
+	$(OPENMPI)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[ignite,mpi,test]"
+
 horovod-env:
 	test -x $(HOROVOD)/bin/python || $(PYTHON) -m venv $(HOROVOD)
 	$(HOROVOD)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[ignite,test]" setuptools wheel

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,12 @@ from compmodel.errors import NotSupportedError, SetupError
 from compmodel.model import ComputationModel
 from compmodel.topology import Launch
 
+from .alarm import joining_within
 from .programs import find_program
 
 _INSTALL = "Install it with: HOROVOD_WITH_PYTORCH=1 pip install --no-build-isolation horovod (see docs/backends.md)"
+# Seconds whose milliseconds still fit in an int32.
+_LONGEST_WAIT = 2_000_000
 
 
 class HorovodModel(ComputationModel):
@@ -27,8 +31,13 @@ class HorovodModel(ComputationModel):
             self._is_owner = not hvd.is_initialized()
         except (AttributeError, ImportError) as error:
             raise SetupError(f"Horovod was not built for this torch ({error}). {_INSTALL}") from None
+        if os.environ.get("HOROVOD_ELASTIC") == "1":
+            raise SetupError("compmodel cannot follow an elastic Horovod job, whose ranks change. Give -np alone.")
         if self._is_owner:
-            hvd.init(process_sets="dynamic")
+            # Horovod would abort the process when a rank is 30 s late.
+            os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(min(timeout, _LONGEST_WAIT)) + 30))
+            with joining_within(timeout, launch.topology.rank, "hvd.init"):
+                hvd.init(process_sets="dynamic")
         self.topology = launch.confirmed("Horovod", hvd.rank(), hvd.size(), "horovodrun")
         self._set = hvd.global_process_set
         self._world_ranks: Sequence[int] = range(hvd.size())

@@ -1,12 +1,12 @@
 """MPI, through mpi4py. Every call is a non-blocking one that is polled, so a wait can be ended."""
 
-import functools
 import importlib.util
 import itertools
-import threading
+import os
+import sys
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -15,9 +15,20 @@ from compmodel.model import ComputationModel
 from compmodel.topology import Launch
 from compmodel.wire.memory import bytes_of
 
+from .alarm import joining_within
+from .mailbox import Mailbox
 from .programs import find_program
 
-_INSTALL = "Install it with: pip install mpi4py mpich"
+_MODULE = "mpi4py.MPI"
+# mpi4py prefers an MPI in its own environment, which cannot run under another MPI's launcher.
+_INSTALL = "Install it with: pip install mpi4py. If this machine has no MPI of its own, also: pip install mpich"
+# Open MPI would pin each rank to one core, and refuse more ranks than cores. Versions 4 and 5 name these differently.
+_AS_OTHER_LAUNCHERS = {
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
 _COLLECTIVE_TAG, _PAIR_TAG = range(2)
 _TYPE_NAMES = {torch.int32: "INT32_T", torch.int64: "INT64_T", torch.float32: "FLOAT", torch.float64: "DOUBLE"}
 _starts = itertools.count()
@@ -25,41 +36,15 @@ _starts = itertools.count()
 _given_up: list[Any] = []
 
 
-@functools.cache
-def _mpi() -> Any:
-    """Importing this initializes MPI."""
+def _load(rank: int, timeout: float) -> Any:
+    """mpi4py's module. The first import initializes MPI, which waits for every rank."""
+    if _MODULE in sys.modules:
+        return sys.modules[_MODULE]
     try:
-        return importlib.import_module("mpi4py.MPI")
+        with joining_within(timeout, rank, "MPI_Init"):
+            return importlib.import_module(_MODULE)
     except (ImportError, RuntimeError) as error:
         raise SetupError(f"mpi4py cannot load an MPI library ({error}). {_INSTALL}") from None
-
-
-class _Mailbox:
-    """The notes of every model in this process. Its communicator is never freed, as notes may still be on their way."""
-
-    def __init__(self, communicator: Any) -> None:
-        self._communicator = communicator
-        self._lock = threading.Lock()
-        self._sending: list[Any] = []
-        self._notes: dict[Any, dict[int, bytes]] = {}
-
-    def post(self, board: Any, rank: int, note: bytes, world_ranks: Sequence[int]) -> None:
-        with self._lock:
-            others = [peer for index, peer in enumerate(world_ranks) if index != rank]
-            self._sending += [self._communicator.isend((board, rank, note), peer) for peer in others]
-
-    def read(self, board: Any) -> dict[int, bytes]:
-        with self._lock:
-            self._sending = [request for request in self._sending if not request.Test()]
-            while message := self._communicator.improbe():
-                their_board, rank, note = message.recv()
-                self._notes.setdefault(their_board, {})[rank] = note
-            return dict(self._notes.get(board, {}))
-
-    def forget_before(self, start: int) -> None:
-        self.read(None)
-        with self._lock:
-            self._notes = {board: notes for board, notes in self._notes.items() if board[0] >= start}
 
 
 class MpiModel(ComputationModel):
@@ -67,17 +52,20 @@ class MpiModel(ComputationModel):
 
     summable = frozenset(_TYPE_NAMES)
     notes_are_cheap = True
-    _mailbox: _Mailbox | None = None
+    _mailbox: ClassVar[Mailbox | None] = None
+    _must_abort: ClassVar[bool] = False
 
     def __init__(self, launch: Launch, timeout: float) -> None:
-        mpi = _mpi()
+        mpi = self._mpi = _load(launch.topology.rank, timeout)
+        if mpi.Is_finalized() or not mpi.Is_initialized():
+            raise SetupError("the program has finalized MPI, or has told mpi4py not to initialize it. Use gloo.")
         self.topology = launch.confirmed("MPI", mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size, "mpiexec")
         self._world_ranks: Sequence[int] = range(self.topology.world_size)
         self._start = next(_starts)
         self._communicator = self._duplicate_world(timeout)
         # Notes are posted and read from the watchdog's thread.
         if MpiModel._mailbox is None and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
-            MpiModel._mailbox = _Mailbox(self._duplicate_world(timeout))
+            MpiModel._mailbox = Mailbox(mpi, self._duplicate_world(timeout))
         if self._mailbox:
             self._mailbox.forget_before(self._start)
         self._types = {dtype: getattr(mpi, name) for dtype, name in _TYPE_NAMES.items()}
@@ -90,10 +78,11 @@ class MpiModel(ComputationModel):
 
     @classmethod
     def spawn_command(cls, worker: list[str], nproc: int) -> list[str]:
-        return [find_program("mpiexec", _INSTALL), "-n", str(nproc), *worker]
+        settings = [f"{name}={os.environ.get(name, value)}" for name, value in _AS_OTHER_LAUNCHERS.items()]
+        return ["env", *settings, find_program("mpiexec", _INSTALL), "-n", str(nproc), *worker]
 
     def _duplicate_world(self, timeout: float) -> Any:
-        communicator, request = _mpi().COMM_WORLD.Idup()
+        communicator, request = self._mpi.COMM_WORLD.Idup()
         deadline = time.monotonic() + timeout
         self.wait_until(lambda: request.Test() or time.monotonic() > deadline)
         if request:
@@ -155,8 +144,15 @@ class MpiModel(ComputationModel):
         return self._mailbox.read((self._start, tuple(self._world_ranks))) if self._mailbox else None
 
     def close(self, failed: bool) -> None:
-        """MPI itself stays up, because it cannot be initialized twice. mpi4py finalizes it at exit."""
-        if failed:  # Finalizing would wait for the other ranks, and hold up the launcher.
-            importlib.import_module("mpi4py.run").set_abort_status(1)
-        elif not self.interrupted and not _mpi().Is_finalized():
+        """MPI itself stays up, because it cannot be initialized twice."""
+        MpiModel._must_abort = failed
+        if not (failed or self.interrupted or self._mpi.Is_finalized()):
             self._communicator.Free()
+
+    @classmethod
+    def at_exit(cls, failed: bool) -> None:
+        """mpi4py finalizes MPI next. That waits for every rank, so after a failure it would hold up the launcher."""
+        if failed or MpiModel._must_abort:
+            importlib.import_module("mpi4py.run").set_abort_status(1)
+        elif cls._mailbox:
+            cls._mailbox.close()

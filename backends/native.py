@@ -17,6 +17,7 @@ from compmodel.model import ComputationModel, PeerLost
 from compmodel.topology import Launch
 
 from .rendezvous import meet
+from .teardown import NcclTeardown
 from .waiter import Waiter
 
 # compmodel's watchdog keeps the time. gloo's own timeout would close the connections without a word on who was late.
@@ -25,7 +26,7 @@ _WATCHDOG_SECONDS = 3.0
 # A transfer up to this size is written to the socket at once, so the death of its sender cannot cut it in half.
 _WHOLE_BYTES = 48 * 1024
 _COLLECTIVE_TAG, _PAIR_TAG, _UNUSED_TAG = range(3)
-_OPS = {"max": dist.ReduceOp.MAX, "sum": dist.ReduceOp.SUM} if dist.is_available() else {}
+_OPS: dict[str, Any] = {"max": dist.ReduceOp.MAX, "sum": dist.ReduceOp.SUM} if dist.is_available() else {}
 
 
 class GlooModel(ComputationModel):
@@ -75,7 +76,9 @@ class GlooModel(ComputationModel):
             self._exchange(self._gloo.send, frame, child)
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
-        self._gloo.allreduce(tensor, _OPS[op], _FOREVER).wait()
+        options = dist.AllreduceOptions()
+        options.reduceOp, options.timeout = _OPS[op], _FOREVER
+        self._gloo.allreduce([tensor], options).wait()
 
     def broadcast(self, tensor: torch.Tensor, src: int) -> None:
         size = self.topology.world_size
@@ -112,6 +115,8 @@ class GlooModel(ComputationModel):
             raise PeerLost(peer) from error
 
     def _finish(self, works: list[tuple[int, Any]], largest: int) -> None:
+        # When a connection closes, gloo wakes the transfers that have not begun, but never one that is half done.
+        # Handing a wait over would double a small transfer's latency.
         if largest > _WHOLE_BYTES:
             self._waiter.run(functools.partial(_wait, works, _FOREVER))
         else:
@@ -149,21 +154,27 @@ class GlooModel(ComputationModel):
         return True
 
     def close(self, failed: bool) -> None:
-        if self._default_group is not None and self._default_group is dist.group.WORLD:
-            self._end_default_group(failed)
+        if self._give_up_default_group():
+            dist.destroy_process_group()
         # gloo's destructor resets the connections, which would discard what a slower peer has yet to receive.
         self.interrupt()
         self._waiter.close()
-        self._gloo = self._default_group = None
+        self._gloo = None
 
-    def _end_default_group(self, failed: bool) -> None:
-        dist.destroy_process_group()
+    def _give_up_default_group(self) -> bool:
+        """Whether torch's default group is the one that this model made. It says so once."""
+        made, self._default_group = self._default_group, None
+        return made is not None and made is dist.group.WORLD
 
 
 class NcclModel(GlooModel):
     """CUDA tensors go by NCCL, on the caller's stream. Frames and host data go by gloo, and never touch a GPU."""
 
     torch_backend = "nccl"
+
+    def __init__(self, launch: Launch, timeout: float) -> None:
+        super().__init__(launch, timeout)
+        self._teardown = NcclTeardown(self)
 
     @classmethod
     def obstacle(cls, launch: Launch | None = None) -> str | None:
@@ -234,20 +245,11 @@ class NcclModel(GlooModel):
             super().recv(tensor, src)
 
     def close(self, failed: bool) -> None:
-        if self._nccl_group is not None:
-            # A shutdown waits for queued work, which a failed job would never finish.
-            if failed or self.interrupted:
-                self._nccl_group.abort()
-            else:  # It was private before torch 2.7.
-                (getattr(self._nccl_group, "shutdown", None) or self._nccl_group._shutdown)()
-            self._nccl_group = None
+        self._teardown.add(self._nccl_group, failed or self.interrupted)
+        self._nccl_group = None
+        if self._teardown.world() is self:  # It is closed after its subgroups.
+            self._teardown.run(self._give_up_default_group())
         super().close(failed)
-
-    def _end_default_group(self, failed: bool) -> None:
-        if failed or self.interrupted:
-            dist.distributed_c10d._abort_process_group()
-        else:
-            dist.destroy_process_group()
 
 
 @functools.lru_cache(16)

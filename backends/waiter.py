@@ -1,8 +1,4 @@
-"""Waits for gloo on another thread, so that the caller can walk away.
-
-When a connection closes, gloo wakes the transfers that have not begun, but never one that is half done. Handing a wait
-over doubles a small transfer's latency, so only transfers long enough to be cut in half come here.
-"""
+"""Waits on another thread, so that the caller can walk away from a wait that nothing ends."""
 
 import queue
 import threading
@@ -22,7 +18,7 @@ class Waiter:
     def run(self, wait: Callable[[], None]) -> None:
         """Call `wait`, and return when it does or when `release` is called."""
         if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="compmodel-gloo", daemon=True)
+            self._thread = threading.Thread(target=self._serve, name="compmodel-waiter", daemon=True)
             self._thread.start()
         self._waits.put(wait)
         if error := self._outcomes.get():
@@ -32,11 +28,12 @@ class Waiter:
         """From any thread: make `run` raise."""
         self._outcomes.put(InterruptedError("the wait was interrupted"))
 
-    def close(self) -> None:
-        """End the thread. One that is stuck in a cut transfer never wakes, and so cannot disturb Python's exit."""
+    def close(self) -> bool:
+        """End the thread, and say whether it ended. One that never wakes cannot disturb Python's exit."""
         self._waits.put(None)
         if self._thread:
             self._thread.join(_JOIN_SECONDS)
+        return not (self._thread and self._thread.is_alive())
 
     def _serve(self) -> None:
         while wait := self._waits.get():

@@ -3,6 +3,8 @@
 So everything is one program, an int32 maximum, padded to a few sizes. The base class builds the rest on that.
 """
 
+import atexit
+import functools
 import importlib
 import importlib.util
 import os
@@ -15,11 +17,15 @@ from typing import Any
 
 import torch
 
+from compmodel.errors import SetupError
 from compmodel.model import ComputationModel
 from compmodel.topology import Launch, Topology
 
+from .waiter import Waiter
+
 _SMALLEST_CELLS = 2048
 _GROWTH = 4
+_MAYBE_XLA = ("torchrun", "arguments", "cm.spawn")
 
 
 def _xla(submodule: str = "") -> Any:
@@ -29,7 +35,7 @@ def _xla(submodule: str = "") -> Any:
 class _Room:
     """Where the replicas of one process wait for each other.
 
-    A wait inside XLA cannot be ended, and its CPU runtime aborts the process when a replica is 10 s late.
+    XLA's CPU runtime aborts the process when a replica is 10 s late.
     """
 
     def __init__(self, replicas: int) -> None:
@@ -49,14 +55,21 @@ class XlaModel(ComputationModel):
     """Every replica runs the same program, so there are no subgroups and no point-to-point calls."""
 
     ranks_are_threads = True
+    _is_stuck = False
 
     def __init__(self, launch: Launch, timeout: float) -> None:
         xla, runtime = _xla(), _xla("runtime")
-        if launch.launcher == "torchrun" and not xla._XLAC._xla_runtime_is_initialized():
-            _xla("_internal.pjrt").initialize_multiprocess(launch.topology.local_rank, launch.topology.nproc_per_node)
+        _start_runtime(launch.topology)
         size = xla._XLAC._xla_get_replication_devices_count() or 1
         rank, replicas = (runtime.global_ordinal(), runtime.addressable_device_count()) if size > 1 else (0, 1)
         self.topology = launch.confirmed("XLA", rank, size, "torch_xla.launch")
+        if size == 1 and runtime.process_count() > 1:
+            raise SetupError(f"XLA has {runtime.process_count()} processes but no replicas, as under SPMD. Use gloo.")
+        if replicas > 1 and not _running_replicas():
+            raise SetupError(
+                f"this process has {replicas} XLA devices, and one thread. Start it with torch_xla.launch."
+            )
+        self._waiter = Waiter()
         self.ranks_are_threads = replicas > 1
         self.notes_are_cheap = replicas == size
         self._device: torch.device = xla.device()
@@ -69,7 +82,8 @@ class XlaModel(ComputationModel):
     def obstacle(cls, launch: Launch | None = None) -> str | None:
         if not importlib.util.find_spec("torch_xla"):
             return "torch-xla is not installed. Install it with: pip install torch-xla"
-        if launch and launch.launcher != "torch_xla.launch" and os.environ.get("PJRT_DEVICE", "").upper() != "TPU":
+        # These launchers put XLA first only because it may be a TPU's job.
+        if launch and launch.launcher in _MAYBE_XLA and os.environ.get("PJRT_DEVICE", "").upper() != "TPU":
             return "PJRT_DEVICE is not TPU"
         return None
 
@@ -83,6 +97,7 @@ class XlaModel(ComputationModel):
 
     @classmethod
     def device_for(cls, topology: Topology) -> torch.device:
+        _start_runtime(topology)
         return _xla().device()  # type: ignore[no-any-return]
 
     @property
@@ -92,27 +107,30 @@ class XlaModel(ComputationModel):
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
         """`summable` is empty, so `op` is always `max`."""
-        xla, model, size = _xla(), _xla("core.xla_model"), self.topology.world_size
-        cells = _SMALLEST_CELLS
+        cells, size = _SMALLEST_CELLS, self.topology.world_size
         while cells < len(tensor):
             cells *= _GROWTH
-        padded = torch.zeros(-(-cells // size) * size, dtype=tensor.dtype, device="cpu")
+        with torch.inference_mode(False):  # The waiter's thread is not in that mode.
+            padded = torch.zeros(-(-cells // size) * size, dtype=tensor.dtype, device="cpu")
         padded[: len(tensor)] = tensor
         self._room.barrier.wait()
+        self._waiter.run(functools.partial(self._merge, padded))
+        tensor.copy_(padded[: len(tensor)])
 
-        xla.device(self._device.index)  # This may be an async call's thread, or autograd's.
+    def _merge(self, padded: torch.Tensor) -> None:
+        """On the waiter's thread, because a replica in another process may never come."""
+        xla, model, size = _xla(), _xla("core.xla_model"), self.topology.world_size
+        xla.device(self._device.index)
         # `xm.all_reduce` aborts on the CPU runtime when two replicas compile it at once. These two do not.
-        ring = {"groups": [list(range(size))], "pin_layout": False, "channel_id": 1, "use_global_device_ids": True}
+        ring = {"groups": [list(range(size))], "pin_layout": False, "use_global_device_ids": True}
         # The token chains collectives into one graph. With the program's own on it, those would run again here.
         token = xla._XLAC._get_all_reduce_token(str(self._device))
         xla._XLAC._set_all_reduce_token(str(self._device), None)
         try:
-            with torch.inference_mode(False), torch.no_grad():
-                part = model.reduce_scatter(model.REDUCE_MAX, padded.to(self._device), 1.0, 0, size, **ring)
-                merged = model.all_gather(part, **ring).cpu()
+            part = model.reduce_scatter(model.REDUCE_MAX, padded.to(self._device), 1.0, 0, size, channel_id=1, **ring)
+            padded.copy_(model.all_gather(part, channel_id=2, **ring).cpu())
         finally:
             xla._XLAC._set_all_reduce_token(str(self._device), token)
-        tensor.copy_(merged[: len(tensor)])
 
     def flush(self) -> None:
         _xla().device(self._device.index)
@@ -121,6 +139,7 @@ class XlaModel(ComputationModel):
     def interrupt(self) -> None:
         super().interrupt()
         self._room.barrier.abort()
+        self._waiter.release()
 
     def post_note(self, note: bytes) -> None:
         self._room.notes[self.topology.rank] = note
@@ -133,6 +152,23 @@ class XlaModel(ComputationModel):
 
     def close(self, failed: bool) -> None:
         self._room.barrier.abort()
+        if not self._waiter.close() and self.interrupted:
+            XlaModel._is_stuck = True
+            atexit.register(self.at_exit, True)  # So that it comes before torch-xla's own, if that is still possible.
+
+    @classmethod
+    def at_exit(cls, failed: bool) -> None:
+        """torch-xla waits at exit for its devices, and so would wait for ever for a collective that was given up."""
+        if XlaModel._is_stuck:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)
+
+
+def _start_runtime(topology: Topology) -> None:
+    """Under another launcher than its own, torch-xla must be told that the host's chips are shared."""
+    if topology.world_size > 1 and topology.nproc_per_node and not _xla()._XLAC._xla_runtime_is_initialized():
+        _xla("_internal.pjrt").initialize_multiprocess(topology.local_rank, topology.nproc_per_node)
 
 
 def _running_replicas() -> int:

@@ -352,7 +352,7 @@ def new_group(ranks: Iterable[int], *, timeout: Timeout = None) -> Group:
             except NotSupportedError:  # Raised on every rank alike.
                 channel.settled = True
                 raise
-            channel.agree(b"")  # No rank leaves, perhaps with the store, while the members are still connecting.
+        channel.agree(b"")  # No rank leaves, perhaps with the store, while the members are still connecting.
         return session.groups[members]
 
     group: Group = session.world.run(make, ("new_group", None, members), None, None, timeout)

@@ -5,6 +5,7 @@ code in place, so that names imported earlier change too. Ignite's conventions, 
 in this module alone.
 """
 
+import contextlib
 import functools
 import operator
 import os
@@ -56,8 +57,10 @@ _OPS: dict[str, tuple[Any, Any, Callable[[Any, Any], Any]]] = {
     "OR": (None, "any", operator.or_),
     "AVERAGE": ("mean", None, operator.add),
 }
-# Options of `torch.multiprocessing`, which compmodel's `spawn` has no use for.
-_START_OPTIONS = ("start_method", "daemon", "join")
+# Options of `torch.multiprocessing` and of Horovod, which compmodel's `spawn` has no use for.
+_START_OPTIONS = ("start_method", "daemon", "join", "use_gloo")
+# On these backends Ignite's collectives leave their input as it is, and gradients flow through them.
+_FUNCTIONAL = ("horovod",)
 
 _undo: list[Callable[[], None]] = []
 _installing = threading.Lock()  # Ranks may be threads.
@@ -99,6 +102,7 @@ class _Switch:
     def __init__(self) -> None:
         self._serial, self._distributed = _SerialModel(), _Distributed()
         self._has_finalized = False
+        self._exported: list[str] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._serial if self.is_alone() else self._distributed, name)
@@ -119,6 +123,10 @@ class _Switch:
     def __call__(self, backend: str, **options: Any) -> "_Switch":
         """`idist.initialize`."""
         session.initialize(backend, **{name: value for name, value in options.items() if value is not None})
+        if _has_process_group():  # Programs read these, whatever their launcher.
+            place = {"RANK": self.get_rank(), "LOCAL_RANK": self.get_local_rank(), "WORLD_SIZE": self.get_world_size()}
+            self._exported += place.keys() - os.environ.keys()
+            os.environ.update({name: str(place[name]) for name in self._exported})
         return self
 
     def create_from_context(self) -> "_Switch":
@@ -132,6 +140,8 @@ class _Switch:
         """Unlike compmodel's, Ignite's also ends a process group that the program made."""
         self._has_finalized = True
         session.finalize()
+        while self._exported:
+            os.environ.pop(self._exported.pop(), None)
         if _has_process_group():
             dist.destroy_process_group()
 
@@ -192,7 +202,7 @@ class _Distributed:
         return _found(getters.get_node_rank)
 
     def all_reduce(self, tensor: Any, op: str = "SUM", group: Any = None) -> Any:
-        """A tensor is written in place. A rank outside the group gets its value back."""
+        """A tensor is written in place, where Ignite would do so. A rank outside the group gets its value back."""
         is_tensor = isinstance(tensor, torch.Tensor)
         if not (is_tensor or isinstance(tensor, Number)):
             raise TypeError(f"Unhandled input type {type(tensor)}")
@@ -202,27 +212,30 @@ class _Distributed:
             return tensor
         for_numbers, for_bools, function = _OPS[op]
         name = for_bools if is_tensor and tensor.dtype is torch.bool else for_numbers
-        value = _detached(tensor)
-        if name and (group is None or isinstance(group, Group)):
+        value = _as_passed(tensor)
+        if name:
             # In place for a number too: a metric that saw no batch has 0 where the other ranks have a tensor.
-            result = api.all_reduce(value, name, inplace=True, group=group)
-            return tensor if is_tensor else result
-        values = _gathered(value, group)
-        result = functools.reduce(function, values)
-        result = result / len(values) if op == "AVERAGE" else result
-        if is_tensor:
-            value.copy_(result)
-        return tensor if is_tensor else result
+            room = value.clone() if is_tensor and not _is_written(tensor) else value
+            result = api.all_reduce(room, name, inplace=True, group=group)
+        else:
+            values = api.all_gather(value, group=group)
+            result = functools.reduce(function, values)
+            result = result / len(values) if op == "AVERAGE" else result
+            if _is_written(tensor):
+                value.copy_(result)
+        return tensor if _is_written(tensor) else result
 
     def all_gather(self, tensor: Any, group: Any = None) -> Any:
         """Tensors are concatenated, and other values listed. A rank outside the group gets its value back."""
         if group is not None and _is_outsider(group := _resolved(group)):
             return [tensor] if isinstance(tensor, str) else tensor
         if not isinstance(tensor, torch.Tensor):
-            return _gathered(tensor, group)
-        if group is None or isinstance(group, Group):
-            return api.all_gather_cat(_detached(tensor), group=group)
-        return torch.cat(_gathered(torch.atleast_1d(tensor.detach()), group))
+            return api.all_gather(tensor, group=group)
+        joined = api.all_gather_cat(_as_passed(tensor), group=group)
+        if joined.requires_grad:  # Horovod averages this gradient over the ranks, where compmodel sums it.
+            size = group.size if group else getters.get_world_size()
+            joined.register_hook(lambda gradient: gradient / size)
+        return joined
 
     def broadcast(self, tensor: Any, src: int = 0, safe_mode: bool = False) -> Any:
         """Without `safe_mode`, a tensor is written into the receiver's own, if that fits it."""
@@ -234,8 +247,9 @@ class _Distributed:
         received = api.broadcast(_detached(tensor) if is_source else None, src)
         if is_source:
             return tensor
-        are_tensors = isinstance(tensor, torch.Tensor) and isinstance(received, torch.Tensor)
-        if safe_mode or not are_tensors or (tensor.shape, tensor.dtype) != (received.shape, received.dtype):
+        if not (isinstance(tensor, torch.Tensor) and isinstance(received, torch.Tensor)):
+            return received
+        if safe_mode or not _is_written(tensor) or (tensor.shape, tensor.dtype) != (received.shape, received.dtype):
             return received
         tensor.detach().copy_(received)
         return tensor
@@ -265,8 +279,23 @@ def _found(getter: Callable[[], _T]) -> _T:
 
 
 def _detached(value: Any) -> Any:
-    """No gradient flows through Ignite's collectives."""
     return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
+
+
+def _as_passed(value: Any) -> Any:
+    """`value`, through which a gradient flows only if it would in Ignite."""
+    if not (isinstance(value, torch.Tensor) and value.requires_grad):
+        return value
+    # A view, since compmodel takes a Parameter itself for data.
+    return value.view_as(value) if getters.backend() in _FUNCTIONAL and torch.is_grad_enabled() else value.detach()
+
+
+def _is_written(value: Any) -> bool:
+    """Whether Ignite puts a result into this input. It works on a copy of a tensor from another device."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    running = session.joined()
+    return running.name not in _FUNCTIONAL and value.device == running.model.device
 
 
 def _is_list_of_ranks(value: Any) -> bool:
@@ -274,17 +303,18 @@ def _is_list_of_ranks(value: Any) -> bool:
 
 
 def _resolved(group: Any) -> Any:
-    """compmodel's group for one of Ignite's. A process group of the program's own may have none, and stays as it is.
-
-    None can be made for it now, since that takes every rank, and the others may not be making this call.
-    """
+    """compmodel's group for one of Ignite's, unless this rank is outside it."""
     if isinstance(group, Group) or _is_outsider(group):
         return group
-    groups = session.joined().groups
+    running = session.joined()
     if _is_list_of_ranks(group):
-        return groups.get(tuple(sorted(group))) or api.new_group(group)
-    if isinstance(group, dist.ProcessGroup):
-        return groups.get(tuple(dist.get_process_group_ranks(group)), group)
+        return running.groups.get(tuple(sorted(group))) or api.new_group(group)
+    if isinstance(group, dist.ProcessGroup) and running.model.start_process_group():
+        ranks = tuple(dist.get_process_group_ranks(group))
+        if ranks != tuple(sorted(ranks)):
+            raise ValueError(f"the ranks of a group must be in order, but are {list(ranks)}. Drop sort_ranks=False.")
+        # The other ranks may not be making this call. torch's backends need only the members.
+        return running.groups.get(ranks) or running.add_group(ranks, running.world.timeout)
     raise ValueError(f"Argument group should be list of int or ProcessGroup, got {type(group)}, group={group}")
 
 
@@ -292,15 +322,6 @@ def _is_outsider(group: Any) -> bool:
     if isinstance(group, Group):
         return not group.is_member
     return isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER
-
-
-def _gathered(value: Any, group: Any) -> list[Any]:
-    if group is None or isinstance(group, Group):
-        return api.all_gather(value, group=group)
-    is_tensor = isinstance(value, torch.Tensor)
-    values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value.cpu() if is_tensor else value, group)
-    return [tensor.to(value.device) for tensor in values] if is_tensor else values
 
 
 def _auto_model(ignites: Any, model: torch.nn.Module, sync_bn: bool = False, **kwargs: Any) -> Any:
@@ -321,6 +342,8 @@ def _auto_optim(ignites: Any, optimizer: Any, **kwargs: Any) -> Any:
     if "op" in kwargs:
         raise ValueError("auto_optim always averages the gradients. Leave op= out, and scale the learning rate.")
     broadcast_optimizer_state(optimizer)
+    # Programs for Horovod call these around clipping. The gradients are averaged by then.
+    optimizer.synchronize, optimizer.skip_synchronize = lambda: None, contextlib.nullcontext
     return auto_optim(optimizer, None if wire_dtype is torch.float64 else wire_dtype)
 
 

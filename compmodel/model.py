@@ -134,11 +134,15 @@ class ComputationModel(ABC):
         """Create torch's default process group if this backend has one, and say whether it has."""
         return False
 
-    def flush(self) -> None:  # noqa: B027 (optional)
+    def flush(self) -> None:
         """Run the work that a device such as XLA has only recorded so far. Training calls this once a step."""
 
-    def close(self, failed: bool) -> None:  # noqa: B027 (optional)
+    def close(self, failed: bool) -> None:
         """Release what the model holds, without waiting for peers. `failed`: the process is ending by an exception."""
+
+    @classmethod
+    def at_exit(cls, failed: bool) -> None:
+        """Release what outlives a job. Called as the process ends, after `close`, if the backend was ever started."""
 
     # How a wait that must end is ended, and how the rank to blame is found.
 
@@ -146,7 +150,7 @@ class ComputationModel(ABC):
         """From another thread: make the primitive that is blocked raise. The model is not used again."""
         self.interrupted = True
 
-    def set_timeout(self, seconds: float) -> None:  # noqa: B027 (optional)
+    def set_timeout(self, seconds: float) -> None:
         """The timeout of the calls to come, for a backend whose waits `interrupt` cannot always end."""
 
     def wait_until(self, done: Callable[[], object]) -> None:
@@ -160,7 +164,7 @@ class ComputationModel(ABC):
             elif waited > 1e-4:
                 _yield_core()
 
-    def post_note(self, note: bytes) -> None:  # noqa: B027 (optional)
+    def post_note(self, note: bytes) -> None:
         """Replace the note that this rank leaves for the others. May be called from another thread, during a wait."""
 
     def read_notes(self) -> dict[int, bytes] | None:
@@ -189,12 +193,12 @@ class ComputationModel(ABC):
     @staticmethod
     def _encode_str(text: str, device: torch.device | str, size: int = 1024) -> torch.Tensor:
         """`text` as an integer tensor of shape `(1, size + 1)`, whose last cell is its length in bytes."""
-        return rows.encode_text(text, size).to(device)
+        return rows.text_to_row(text, size).to(device)
 
     @staticmethod
     def _decode_str(tensor: torch.Tensor) -> list[str]:
         """The string in each row of a tensor made of `_encode_str`'s rows."""
-        return rows.decode_text(tensor)
+        return rows.texts_from_rows(tensor)
 
     @staticmethod
     def _encode_input_data(value: Any, is_src: bool) -> list[int]:

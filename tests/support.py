@@ -41,7 +41,7 @@ def torchrun(nproc, *options):
 
 
 def mpiexec(nproc):
-    return [str(BIN / "mpiexec"), "-n", str(nproc), sys.executable]
+    return ["mpiexec", "-n", str(nproc), sys.executable]
 
 
 def horovodrun(nproc):

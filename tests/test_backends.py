@@ -117,6 +117,54 @@ def test_mpi_will_not_leave_torchruns_ranks_alone(tmp_path):
     assert "torchrun started 2 ranks, but MPI sees 1" in output
 
 
+@pytest.mark.parametrize(
+    "backend", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("mpi", "horovod")]
+)
+def test_a_rank_that_never_joins_ends_the_job_by_the_timeout(tmp_path, backend):
+    script = write_script(
+        tmp_path, "import compmodel as cm, time\ntime.sleep(999) if cm.get_rank() else cm.barrier(timeout=2)"
+    )
+    code, output = run([*LAUNCHERS[backend], script], timeout=90, check=False)
+    assert code != 0
+    assert "not every rank joined within 2 s" in output
+    assert "rank 0 was joining at script.py:2" in output
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("shared_memory", ["1", "0"])
+def test_the_program_may_finalize_mpi_itself(tmp_path, shared_memory):
+    script = """
+        import time, compmodel as cm
+        from mpi4py import MPI
+
+        total = cm.all_reduce(1)
+        MPI.Finalize()
+        time.sleep(0.3)  # The watchdog must not touch MPI now.
+        print("total", total)
+    """
+    assert run([*mpiexec(2), write_script(tmp_path, script)], {"COMPMODEL_SHM": shared_memory}).count("total 2") == 2
+
+
+@pytest.mark.mpi
+def test_an_exception_after_finalize_does_not_wait_for_the_other_ranks(tmp_path):
+    script = "import compmodel as cm, time\ncm.barrier()\ncm.finalize()\ntime.sleep(999 / cm.get_rank())"
+    code, output = run([*mpiexec(2), write_script(tmp_path, script)], timeout=60, check=False)
+    assert code != 0
+    assert "ZeroDivisionError" in output
+
+
+@pytest.mark.horovod
+def test_horovod_waits_for_a_rank_that_is_later_than_its_own_limit(tmp_path):
+    script = "import compmodel as cm, time\ntime.sleep(33 * cm.get_rank())\nprint('total', cm.all_reduce(1))"
+    assert run([*horovodrun(2), write_script(tmp_path, script)]).count("total 2") == 2
+
+
+@pytest.mark.horovod
+def test_a_live_horovod_is_chosen_whatever_launched_it(tmp_path):
+    script = "import compmodel as cm, horovod.torch as hvd\nhvd.init()\nprint('found', cm.backend(), cm.all_reduce(1))"
+    assert "found horovod 1" in run([sys.executable, write_script(tmp_path, script)])
+
+
 @pytest.mark.horovod
 @pytest.mark.parametrize("pair", ["backend"], indirect=True)
 def test_horovods_own_calls_work_beside_dtypes_that_it_refuses(pair):
@@ -129,6 +177,37 @@ def test_horovods_own_calls_work_beside_dtypes_that_it_refuses(pair):
             assert hvd.synchronize(handle) == 2
 
     pair.run(check)
+
+
+@pytest.mark.xla
+def test_one_xla_device_is_not_left_for_the_cpu(tmp_path):
+    script = """
+        import torch, torch_xla, compmodel as cm
+
+        model = cm.auto_model(torch.nn.Linear(1, 1).to(torch_xla.device()))
+        print("found", cm.backend(), cm.all_reduce(model.weight.data).device)
+    """
+    assert "found xla xla:0" in run([sys.executable, write_script(tmp_path, script)])
+
+
+@pytest.mark.xla
+def test_a_wait_inside_xla_ends_by_the_timeout(tmp_path):
+    script = """
+        import threading, time, torch_xla, compmodel as cm
+
+        def main(index):
+            cm.barrier()
+            # As if the replicas were in different processes, and so could meet only inside XLA.
+            cm.runtime.session.joined().model._room.barrier = threading.Barrier(1)
+            time.sleep(3) if index else cm.barrier(timeout=1)
+
+        if __name__ == "__main__":
+            torch_xla.launch(main)
+    """
+    environment = {"CPU_NUM_DEVICES": "2", "COMPMODEL_SHM": "0"}
+    code, output = run([sys.executable, write_script(tmp_path, script)], environment, timeout=90, check=False)
+    assert code == 1, output
+    assert "rank 1 did not arrive within 1 s" in output
 
 
 @pytest.mark.xla

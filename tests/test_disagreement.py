@@ -139,6 +139,55 @@ def test_a_second_thread_is_refused_while_a_call_is_in_progress(pair, tmp_path):
     assert pair.run(check) == [2, 2]
 
 
+class Signalling:
+    """Sends its own process a signal while it is being pickled, or while it is being rebuilt."""
+
+    def __init__(self, stage):
+        self.stage = stage
+
+    def __getstate__(self):
+        self.signal_in("pickling")
+        return vars(self)
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        self.signal_in("rebuilding")
+
+    def signal_in(self, stage):
+        if stage == self.stage and signal.getsignal(signal.SIGUSR1) is preempt:
+            signal.raise_signal(signal.SIGUSR1)
+
+
+def preempt(*_):
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    raise InterruptedError("preempted")
+
+
+def test_what_a_signal_handler_raises_is_not_taken_for_the_values_fault(pair):
+    def check():
+        rank = cm.get_rank()
+        for stage, struck in (("pickling", 0), ("rebuilding", 1)):
+            signal.signal(signal.SIGUSR1, preempt if rank == struck else signal.SIG_DFL)
+            try:
+                outcome = type(cm.broadcast(Signalling(stage)))
+            except (cm.UnsupportedValueError, InterruptedError) as error:
+                outcome = type(error)
+            yield outcome
+        try:
+            signal.signal(signal.SIGUSR1, preempt)
+            signal.raise_signal(signal.SIGUSR1)
+        except InterruptedError:  # One that the program is handling must not be raised again.
+            signal.signal(signal.SIGUSR1, preempt)
+            with pytest.raises(cm.MismatchError):
+                cm.barrier(tag=rank)
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+
+    assert pair.run(lambda: list(check())) == [
+        [InterruptedError, Signalling],
+        [cm.UnsupportedValueError, InterruptedError],
+    ]
+
+
 def test_a_collective_in_a_signal_handler_during_another_is_refused(pair):
     def check():
         errors = []

@@ -126,13 +126,68 @@ def test_ignites_faults_are_gone(two):
         assert all_gather(torch.ones(3 * rank, 4, requires_grad=True)).shape == (3, 4)
         assert idist.all_reduce(2**62) == 2**63
         assert idist.all_reduce(rank, "AVERAGE") == 0.5
-        whole = torch.ones(2, 4)
-        idist.all_reduce(whole[:, ::2])
-        assert whole.tolist() == [[2, 1, 2, 1]] * 2
+        whole = torch.ones(2, 4, device=idist.device())
+        assert idist.all_reduce(whole[:, ::2]).tolist() == [[2, 2]] * 2
+        assert whole.tolist() == [[1, 1, 1, 1] if support.BACKEND == "horovod" else [2, 1, 2, 1]] * 2
         with pytest.raises(cm.MismatchError, match=r"test_ignite\.py"):
             idist.barrier() if rank else idist.all_reduce(1)
 
     two.run(check)
+
+
+@on_gloo
+def test_a_mismatch_on_the_programs_own_group_is_detected(three):
+    def check():
+        group = dist.new_group([1, 2])
+        if rank := idist.get_rank():
+            with pytest.raises(cm.MismatchError):
+                idist.all_gather(1, group) if rank == 1 else idist.all_reduce(1, group=group)
+        return idist.all_reduce(1, group=idist.new_group([1, 2]))
+
+    assert three.run(check) == [1, 2, 2]
+
+
+@pytest.mark.horovod
+def test_on_horovod_inputs_stay_as_they_are_and_gradients_flow(pair):
+    def conventions():
+        seen, rank = [], idist.get_rank()
+        for call in (idist.all_reduce, all_gather):
+            weight = torch.nn.Parameter(torch.full((2,), rank + 1.0))
+            result = call(weight)
+            (result.square().sum() * (rank + 1)).backward()
+            seen += [weight, result, weight.grad]
+        mine = torch.full((2,), rank)
+        return comparable([*seen, idist.broadcast(mine), mine])
+
+    def check():
+        idist.sync()
+        assert idist.model_name() == "horovod-dist"
+        expected = conventions()
+        cm.ignite.install()
+        assert conventions() == expected
+        optimizer = auto_optim(torch.optim.SGD(mlp().parameters(), 0.1))
+        optimizer.synchronize()
+        with optimizer.skip_synchronize():
+            optimizer.step()
+        cm.ignite.uninstall()
+
+    pair.run(check)
+
+
+@on_gloo
+def test_initialize_exports_the_ranks_place_until_finalize(tmp_path):
+    script = """
+        import os, compmodel as cm, ignite.distributed as idist
+
+        cm.ignite.install()
+        idist.initialize("gloo")
+        print("place", *(os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")))
+        idist.barrier()
+        idist.finalize()
+        assert "RANK" not in os.environ
+    """
+    output = support.run([*support.mpiexec(2), support.write_script(tmp_path, script)])
+    assert "place 0 0 2" in output and "place 1 1 2" in output
 
 
 def score(bounds):

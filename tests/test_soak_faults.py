@@ -48,10 +48,7 @@ def rank_main(rank, seed, folder):
         (folder / "struck").write_text(str(time.time()))
         os.kill(os.getpid(), number)
 
-    struck = []
-
     def interrupt(*_):
-        struck.append(True)
         raise ZeroDivisionError if fault == "raise" else SystemExit
 
     signal.signal(signal.SIGUSR1, interrupt)
@@ -63,11 +60,9 @@ def rank_main(rank, seed, folder):
         for _ in range(20 if fault == "full" else 10**9):
             try:
                 work(rng, rank)
-            except (cm.MismatchError, cm.UnsupportedValueError, ValueError):
-                # An exception that strikes inside pickling, or inside a check, is reported as that step's own.
-                assert fault == "raise"
-            if struck:
-                interrupt()
+            except (cm.MismatchError, cm.UnsupportedValueError):
+                # An exception that strikes while a value is checked or pickled reaches the others as a refusal.
+                assert fault == "raise" and rank != culprit
         outcome = "0 finished"
     except (cm.PeerError, cm.CollectiveTimeout) as error:
         outcome = f"{time.time() - float((folder / 'struck').read_text())} {type(error).__name__}: {error}"

@@ -1,6 +1,7 @@
 """`spawn` and `Parallel`, and what happens when a rank dies. These start their own processes."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import sys
@@ -66,6 +67,22 @@ def test_a_rank_that_is_killed_is_blamed_and_a_stuck_one_is_ended(tmp_path):
     with pytest.raises(cm.PeerError, match="rank 1 was killed by SIGKILL"):
         cm.spawn("gloo", train, nproc_per_node=2)
     assert not any(psutil.pid_exists(int(path.name)) for path in tmp_path.iterdir())
+
+
+def test_killed_ranks_leave_none_of_their_own_semaphores(tmp_path):
+    def train(rank):
+        lock = multiprocessing.get_context("spawn").Lock()
+        (tmp_path / f"sem.{lock._semlock.name[1:]}").touch()
+        cm.barrier()
+        time.sleep(1000 / rank)
+
+    with pytest.raises(cm.PeerError, match="ZeroDivisionError"):
+        cm.spawn("gloo", train, nproc_per_node=2)
+    names, deadline = {path.name for path in tmp_path.iterdir()}, time.monotonic() + 20
+    assert len(names) == 2
+    while names & set(os.listdir("/dev/shm")):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_bad_arguments_are_refused_before_anything_starts():

@@ -54,6 +54,15 @@ def test_getters_answer_from_the_environment_or_raise(here, monkeypatch, capsys)
     assert dict(os.environ) == before
 
 
+def test_a_lone_rank_of_one_launcher_is_overtaken_by_another(here, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    assert cm.all_gather(1) == [1]
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert cm.get_world_size() == 4
+
+
 def test_a_rank_that_never_joins_is_named(here):
     with pytest.raises(cm.CollectiveTimeout, match="ranks 1-2 did not join within 0.2 s"):
         cm.initialize("gloo", timeout=0.2, rank=0, world_size=3, init_method=f"tcp://127.0.0.1:{free_port()}")

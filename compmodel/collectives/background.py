@@ -25,10 +25,12 @@ class Background:
         stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
         def in_callers_modes() -> Any:
-            if not (inference or stream):
+            if stream:  # For good. Going back to a new thread's own stream would create a context on GPU 0.
+                torch.cuda.set_stream(stream)
+            if not inference:
                 torch.set_grad_enabled(grad)
                 return job()
-            with torch.inference_mode(inference), torch.set_grad_enabled(grad), torch.cuda.stream(stream):
+            with torch.inference_mode(), torch.set_grad_enabled(grad):
                 return job()
 
         future: Future[Any] = Future()

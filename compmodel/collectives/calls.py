@@ -148,7 +148,8 @@ def _check_pad_value(value: Any) -> object:
     return value
 
 
-def _check_wire_dtype(value: Any) -> torch.dtype | None:
+def check_wire_dtype(value: Any) -> torch.dtype | None:
+    """A floating dtype, from any of its spellings."""
     with contextlib.suppress(TypeError, ValueError):
         if value is None or (value := torch_dtype(value)).is_floating_point:
             return value
@@ -162,5 +163,5 @@ _CHECKS: dict[str, Any] = {
     "tag": _check_tag,
     "dim": _check_dim,
     "pad_value": _check_pad_value,
-    "wire_dtype": _check_wire_dtype,
+    "wire_dtype": check_wire_dtype,
 }

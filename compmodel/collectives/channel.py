@@ -37,7 +37,7 @@ class Channel:
         self.transport = transport
         self.ranks, self.rank, self.size = transport.roll.ranks, transport.rank, transport.size
         self.encoder = Encoder(transport.part_bytes)
-        self.direct_kind = model.direct_device.type if model.direct_device and transport.device_lane else None
+        self.direct_kind = lane.device.type if (lane := transport.device_lane) and lane.device else None
         self.sign = functools.lru_cache(256, typed=True)(functools.partial(sign, self.ranks))
         self.run = run
         """Makes a new call on the group, as a backward pass must."""

@@ -16,7 +16,7 @@ from compmodel.collectives.layouts import Dense
 from compmodel.collectives.writing import mark_written, overlap
 from compmodel.tensors.casting import cast_array
 from compmodel.transport import bulk
-from compmodel.wire.dtypes import DType
+from compmodel.wire.dtypes import WIDE_UNSIGNED, DType
 from compmodel.wire.garbage import uncollected
 from compmodel.wire.memory import CPU, allocate, bytes_at, bytes_of, copy_into
 from compmodel.wire.messages import Message
@@ -69,7 +69,8 @@ class DensePlan:
         members: dict[tuple[Any, ...], list[int]] = {}
         for index, task in enumerate(self._tasks):
             if self._sizes[index]:
-                key = str(self._carriers[index]), task.holders, task.dense.device == direct_kind
+                is_direct = task.dense.device == direct_kind and self._carriers[index] not in WIDE_UNSIGNED
+                key = str(self._carriers[index]), task.holders, is_direct
                 members.setdefault(key, []).append(index)
         buckets = []
         for (_, holders, is_direct), indices in members.items():

@@ -12,6 +12,7 @@ import torch
 from compmodel.collectives import calls
 from compmodel.collectives.background import Background
 from compmodel.collectives.channel import Channel
+from compmodel.collectives.interruptions import interruption_behind
 from compmodel.errors import CollectiveTimeout, Error, NotSupportedError, PeerError, UsageError
 from compmodel.model import ComputationModel
 from compmodel.reporting import call_site, name_ranks
@@ -44,7 +45,6 @@ class Group:
         self.is_member = model is not None
         """Whether this rank is one of them."""
         self.timeout = timeout
-        self.hosts: list[str] = []
         self.global_rank = rank
         self._model = model
         self._pid = os.getpid()
@@ -173,9 +173,11 @@ class Group:
                 channel.refuse(error)
             return operation(channel, value, device)
         except BaseException as error:
-            if channel and channel.settled and not isinstance(error, PeerError | CollectiveTimeout):
-                raise
-            self._abandon(error)
+            is_loss, interruption = isinstance(error, PeerError | CollectiveTimeout), interruption_behind(error)
+            if is_loss or not (channel and channel.settled):
+                self._abandon(interruption or error)
+            if interruption:
+                raise interruption from None
             if isinstance(error, PeerError | CollectiveTimeout):
                 call = channel.call if channel else calls.unsigned(*signature)
                 raise _placed(error, f"rank {self.global_rank} was in {call.text} at {site or call_site()}") from None
@@ -197,12 +199,9 @@ class Group:
         assert self._model is not None
         model, ranks = self._model, self.ranks
         if peer is not None:
-            model, ranks = (
-                PairModel(model, ranks.index(peer)),
-                (min(peer, self.global_rank), max(peer, self.global_rank)),
-            )
-        transport, hosts = connect(model, ranks, timeout, "" if peer is None else str(ranks))
-        self.hosts = self.hosts or hosts
+            model = PairModel(model, ranks.index(peer))
+            ranks = tuple(sorted((peer, self.global_rank)))
+        transport = connect(model, ranks, timeout, "" if peer is None else str(ranks))
         self._channels[peer] = Channel(model, transport, self.run)
         return self._channels[peer]
 

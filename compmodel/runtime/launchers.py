@@ -6,7 +6,7 @@ import sys
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import psutil
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from compmodel.topology import ALONE, Launch, Topology
 
 Environment = Mapping[str, str]
 NO_LAUNCHER = Launch("none", ALONE, ("serial",))
+XLA_LAUNCH = "torch_xla.launch"
 PROCESS_GROUP = "the program's process group"
 _TORCH_BACKENDS = ("nccl", "gloo")
 _LOOPBACK = "127.0.0.1"
@@ -177,6 +178,8 @@ class Srun(Launcher):
         return bool(self.text("SLURM_STEP_NUM_TASKS"))
 
     def topology(self) -> Topology:
+        if self._is_interactive():
+            return ALONE
         topology = super().topology()
         counts, node = self.text("SLURM_STEP_TASKS_PER_NODE"), topology.node_rank
         if not counts or node is None or topology.nproc_per_node:
@@ -188,6 +191,16 @@ class Srun(Launcher):
             if node < 0:
                 return replace(topology, nproc_per_node=int(match[1]))
         raise SetupError(f"SLURM_STEP_TASKS_PER_NODE={counts[:40]!r} has no count for node {topology.node_rank}")
+
+    def _is_interactive(self) -> bool:
+        """Whether this was typed into `srun --pty bash`. The step's other shells had no terminal, and have exited."""
+        if not (self.text("SLURM_PTY_PORT") and (task := self.number("SLURM_TASK_PID"))):
+            return False
+        try:
+            program, *arguments = psutil.Process(task).cmdline()
+        except (psutil.Error, ValueError):
+            return False
+        return program.endswith("sh") and all(argument.startswith("-") for argument in arguments)
 
     def meeting_place(self, topology: Topology) -> tuple[str | None, str | None]:
         first = re.match(r"(?:[^,\[\]]|\[[^\]]*\])*", self.text("SLURM_STEP_NODELIST"))  # Such as `n[010-012],m7`.
@@ -225,7 +238,17 @@ def from_arguments(rank: int | None, world_size: int | None, local_rank: int | N
 
 def detect() -> Launch:
     """This rank's launch. A live runtime knows better than the environment."""
-    return _from_xla_runtime() or _from_process_group() or from_environment()
+    return _from_xla_runtime() or _from_process_group() or _with_live_library(from_environment())
+
+
+def _with_live_library(launch: Launch) -> Launch:
+    """The environment's launch, with the backend first that the program is evidently using."""
+    # `horovodrun --mpi` sets only MPI's variables. A Horovod that was built for another torch lacks this function.
+    if getattr(sys.modules.get("horovod.torch"), "is_initialized", bool)():
+        return replace(launch, backends=tuple(dict.fromkeys(("horovod", *launch.backends))))
+    if launch is NO_LAUNCHER and (_live_xla() or os.environ.get("PJRT_DEVICE", "").upper() == "TPU"):
+        return replace(launch, backends=("xla", *launch.backends))
+    return launch
 
 
 def _from_process_group() -> Launch | None:
@@ -245,9 +268,11 @@ def _from_process_group() -> Launch | None:
 
 
 def _from_xla_runtime() -> Launch | None:
-    xla = sys.modules.get("torch_xla")
-    if xla is None or not xla._XLAC._xla_runtime_is_initialized() or not xla._XLAC._xla_get_replication_devices_count():
+    if not ((xla := _live_xla()) and (size := xla._XLAC._xla_get_replication_devices_count())):
         return None
-    runtime = xla.runtime
-    rank, size = runtime.global_ordinal(), xla._XLAC._xla_get_replication_devices_count()
-    return Launch("torch_xla.launch", Topology(rank, size, runtime.local_ordinal()), ("xla",))
+    return Launch(XLA_LAUNCH, Topology(xla.runtime.global_ordinal(), size, xla.runtime.local_ordinal()), ("xla",))
+
+
+def _live_xla() -> Any:
+    xla = sys.modules.get("torch_xla")
+    return xla if xla and xla._XLAC._xla_runtime_is_initialized() else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,6 +16,9 @@ import torch.distributed as dist
 from compmodel.model import ComputationModel
 from compmodel.runtime.launchers import LAUNCHERS, Torchrun
 from compmodel.topology import Topology
+
+_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+_JANITOR = re.compile(r"-c from \S*\.resource_tracker import main|^\S*torch_shm_manager")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Processes:
     def __init__(self, cls: type[ComputationModel], worker: list[str], nodes: Nodes, env: dict[str, str]) -> None:
         # This process may be a rank of another job, or a SLURM step.
         inherited = {variable for launcher in LAUNCHERS for variable in launcher.variables.values()}
+        inherited.add(_AGENT_STORE)
         environment = {name: value for name, value in os.environ.items() if name not in inherited}
         environment["PYTHONPATH"] = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
         environment.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // nodes.nproc, 1)))
@@ -73,7 +78,7 @@ class Processes:
         if nodes.node_rank == 0:
             self._store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False)
             port = self._store.port
-        return {"MASTER_ADDR": host, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        return {"MASTER_ADDR": host, "MASTER_PORT": str(port), _AGENT_STORE: "True"}
 
     def _start(self, command: list[str], environment: dict[str, str]) -> None:
         # A session of its own, so that Ctrl-C reaches a rank once: from the parent, and not from the terminal too.
@@ -91,12 +96,18 @@ class Processes:
         with contextlib.suppress(subprocess.TimeoutExpired):
             for process in self.started:
                 process.wait(grace)
-        for member in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+        kill(family)
         for process in self.started:
             process.wait()
         self._store = None
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    """Kill the processes, but for the janitors. Those empty /dev/shm of what the others leave, and then exit."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if not _JANITOR.search(" ".join(process.cmdline())):
+                process.kill()
 
 
 def describe_exit(code: int | None) -> str:

@@ -20,7 +20,7 @@ from compmodel.errors import SetupError, UsageError
 from compmodel.model import ComputationModel
 from compmodel.reporting import call_site
 from compmodel.runtime import launchers, registry
-from compmodel.topology import Launch, Topology
+from compmodel.topology import Launch
 
 _LAUNCH_OPTIONS = ("rank", "world_size", "local_rank", "init_method")
 
@@ -39,7 +39,7 @@ class Session:
     @property
     def is_provisional(self) -> bool:
         """A rank that only seemed to be alone may yet make a process group, and must then join that."""
-        return not self.is_explicit and self.launch is launchers.NO_LAUNCHER
+        return not self.is_explicit and self.world.size == 1
 
     def add_group(self, ranks: tuple[int, ...], timeout: float) -> Group:
         """Make a group that every rank has agreed on."""
@@ -69,6 +69,7 @@ class _Current(threading.local):
 
 current = _Current()
 _sessions: set[Session] = set()
+_backends_started: set[type[ComputationModel]] = set()
 _starting = threading.Lock()
 # In a forked child: the launch that the parent had, and whether it had a session.
 _inherited: tuple[Launch | None, bool] = (None, False)
@@ -123,7 +124,7 @@ def describe_failure(error: BaseException | None) -> str | None:
 def active() -> Session | None:
     """The session, unless it is a lone one that a process group or a launcher has since overtaken."""
     session = current.session
-    if session and session.is_provisional and launchers.detect() is not launchers.NO_LAUNCHER:
+    if session and session.is_provisional and launchers.detect().topology.world_size > 1:
         finalize()
         return None
     return session
@@ -153,6 +154,7 @@ def _start(name: str, patience: float, timeout: float, options: dict[str, Any], 
         raise UsageError(
             f"at {call_site()}: another thread, or the code beneath this signal handler, is starting compmodel"
         )
+    _backends_started.add(cls)
     try:
         session = Session(name, reason, launch, cls(launch, patience, **options), timeout)
         try:
@@ -160,11 +162,9 @@ def _start(name: str, patience: float, timeout: float, options: dict[str, Any], 
         except BaseException:
             session.close(None)
             raise
-        model = session.model
-        model.topology = model.topology.completed_by(Topology.of_hosts(model.topology.rank, session.world.hosts))
         _sessions.add(session)
         _publish(session)
-        if model.ranks_are_threads:
+        if session.model.ranks_are_threads or launch.launcher == launchers.XLA_LAUNCH:
             _end_with_this_task()
         return session
     finally:
@@ -172,7 +172,7 @@ def _start(name: str, patience: float, timeout: float, options: dict[str, Any], 
 
 
 def _end_with_this_task() -> None:
-    """`atexit` for a rank that is a task in a thread pool, as XLA's replicas are. Its thread lives on after it ends."""
+    """`atexit` for a rank that is a task in a thread pool, as XLA's replicas are. Its process outlives it."""
     if getattr(current, "ends_with_task", False):
         return
     for frame, _ in traceback.walk_stack(None):
@@ -192,6 +192,8 @@ def _end_at_exit() -> None:
     failure = describe_failure(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
     for session in list(_sessions):
         session.close(failure)
+    for cls in _backends_started:
+        cls.at_exit(failure is not None)
 
 
 def _after_fork() -> None:
@@ -206,6 +208,7 @@ def _after_fork() -> None:
         launch = launchers.detect()
     _inherited, _starting = (launch, bool(_sessions)), threading.Lock()
     _sessions.clear()
+    _backends_started.clear()
     _Current.world = None
     vars(current).pop("world", None)
 

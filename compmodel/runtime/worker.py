@@ -16,6 +16,7 @@ import psutil
 from compmodel import limits
 from compmodel.runtime import getters, registry, session
 from compmodel.runtime.jobs import Failure, unpack_job
+from compmodel.runtime.processes import kill
 from compmodel.transport.roll import is_alive
 
 
@@ -74,9 +75,7 @@ def _end_with(parent_pid: int) -> None:
         parent = psutil.Process(parent_pid)
         while is_alive(parent):
             time.sleep(2 * limits.CHECK_SECONDS)
-    for process in (*psutil.Process().children(recursive=True), psutil.Process()):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+    kill([*psutil.Process().children(recursive=True), psutil.Process()])
 
 
 if __name__ == "__main__":

@@ -10,10 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-Integers: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
+from compmodel.wire.dtypes import WIDE_UNSIGNED
 
-# torch cannot index into these, but can into their bits.
-_INDEXED_AS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+Integers: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 
 
 def pad_to(array: Any, shape: Sequence[int], value: Any) -> Any:
@@ -44,7 +43,7 @@ def _filled(like: Any, shape: Sequence[int], value: Any) -> Any:
 
 
 def _indexable(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(_INDEXED_AS[tensor.dtype]) if tensor.dtype in _INDEXED_AS else tensor
+    return tensor.view(WIDE_UNSIGNED[tensor.dtype]) if tensor.dtype in WIDE_UNSIGNED else tensor
 
 
 def _positions(shapes: Integers, widest: Sequence[int], device: torch.device) -> torch.Tensor:

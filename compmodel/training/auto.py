@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from compmodel.api import assert_same, broadcast
-from compmodel.collectives.calls import sign
+from compmodel.collectives.calls import check_wire_dtype
 from compmodel.runtime.session import joined
 from compmodel.training.batchnorm import synchronize_batch_norms
 from compmodel.training.gradients import Averager, averager_of, can_learn, release, slot_of
@@ -104,7 +104,7 @@ def auto_optim(optimizer: _Optimizer, wire_dtype: torch.dtype | str | None = Non
     """
     check_optimizer(optimizer)
     session = joined()
-    cast_to = sign((0,), "all_reduce", None, "mean", True, "error", wire_dtype, False).wire_dtype
+    cast_to = check_wire_dtype(wire_dtype)
     if session.world.size == 1:
         return optimizer
     averager, reference = averager_of(session), weakref.ref(optimizer)

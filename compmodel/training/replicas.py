@@ -124,9 +124,18 @@ class DdpReplica(PlainReplica):
         # DDP's buckets mix the parameters of all optimizers, so the first that asks for compression decides.
         wire_dtype = next((slot.wire_dtype for slot in self._own if slot.wire_dtype), None)
         torchs = {torch.float16: default_hooks.fp16_compress_hook, torch.bfloat16: default_hooks.bf16_compress_hook}
-        if wire_dtype in torchs and ddp.device_type == "cuda" and "nccl" in dist.get_backend_config():
+        # torch's own SyncBatchNorm communicates in the backward pass, on DDP's group. A rank that has left a parameter
+        # out would send its buckets after that, and the others before.
+        must_defer = any(isinstance(part, nn.SyncBatchNorm) for part in ddp.modules())
+        is_on_one_host = ddp.device_type == "cpu" and self._averager.world.transport.startswith("shared memory")
+        if (
+            wire_dtype in torchs
+            and ddp.device_type == "cuda"
+            and "nccl" in dist.get_backend_config()
+            and not must_defer
+        ):
             ddp.register_comm_hook(ddp.process_group, torchs[wire_dtype])
-        elif wire_dtype or (ddp.device_type == "cpu" and self._averager.world.transport.startswith("shared memory")):
+        elif wire_dtype or must_defer or is_on_one_host:
             ddp.register_comm_hook(wire_dtype, self._reduce_bucket)
 
     def _reduce_bucket(

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from compmodel import limits
 from compmodel.transport.base import Transport
 from compmodel.transport.lane import Targets
-from compmodel.transport.roll import Note
+from compmodel.transport.roll import Note, Roll
 from compmodel.wire.streams import Span
 
 
@@ -15,6 +17,12 @@ class AloneTransport(Transport):
     name = "none"
     reason = "the group has one rank"
     part_bytes = limits.MIB
+
+    def __init__(self, roll: Roll, timeout: float, direct_device: torch.device | None = None) -> None:
+        super().__init__(roll, timeout)
+        if direct_device is not None:
+            self.device_lane = AloneTransport(roll, timeout)
+            self.device_lane.device = direct_device
 
     def agree(self, key: bytes, payload: bytes, speaker: int | None = None) -> list[bytes]:
         return [payload]

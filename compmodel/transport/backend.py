@@ -10,6 +10,7 @@ from typing import Any
 from compmodel import limits
 from compmodel.errors import Error, PeerError
 from compmodel.model import ComputationModel, PeerLost
+from compmodel.threads import attempt
 from compmodel.transport import watchdog
 from compmodel.transport.base import Transport
 from compmodel.transport.model_lane import ModelLane
@@ -31,11 +32,9 @@ class BackendTransport(ModelLane, Transport):
         Transport.__init__(self, roll, timeout)
         ModelLane.__init__(self, model, self._call, None)
         self.part_bytes = limits.CHUNK_BYTES // 2
-        if model.direct_device is not None:
-            self.device_lane = ModelLane(model, self._call, model.direct_device)
         self.notes_are_cheap = model.notes_are_cheap
         self._channel = channel
-        self._asker: threading.Thread | None = None
+        self._askers: list[threading.Thread] = []
         self._asking = threading.Lock()
         self._frame = Frame(self.size)
         self._wait: tuple[float, int] | None = None
@@ -62,6 +61,11 @@ class BackendTransport(ModelLane, Transport):
 
     def capacity(self, speaker: int | None) -> int:
         return self._frame.capacity(speaker)
+
+    def open_device_lane(self) -> None:
+        """Not before the ranks have met: a rank's device may follow from its place among those on its host."""
+        if (device := self._model.direct_device) is not None:
+            self.device_lane = ModelLane(self._model, self._call, device)
 
     def retire(self) -> None:
         """Another transport has taken over the host's traffic."""
@@ -140,11 +144,8 @@ class BackendTransport(ModelLane, Transport):
             ask()
             return answers[-1]
         with self._asking:
-            if not (self._asker and self._asker.is_alive()):  # Otherwise an earlier question is still stuck.
-                self._asker = threading.Thread(target=ask, name="compmodel-notes", daemon=True)
-                with contextlib.suppress(RuntimeError):  # From Python 3.12, no thread starts during `atexit`.
-                    self._asker.start()
-                self._asker.join(_INQUEST_SECONDS) if self._asker.ident else ask()
+            if not any(asker.is_alive() for asker in self._askers):  # Otherwise an earlier question is still stuck.
+                self._askers = attempt([ask], _INQUEST_SECONDS, "notes")
         return answers[-1]
 
     def _notes(self) -> dict[int, Note] | None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from compmodel.errors import SetupError
 from compmodel.model import ComputationModel
+from compmodel.topology import ALONE, Topology
 from compmodel.transport import segment as segments
 from compmodel.transport.alone import AloneTransport
 from compmodel.transport.backend import BackendTransport
@@ -28,13 +29,12 @@ class _Hello(NamedTuple):
     token: str
 
 
-def connect(
-    model: ComputationModel, ranks: Sequence[int], timeout: float, channel: str = ""
-) -> tuple[Transport, list[str]]:
-    """The transport of the model's ranks, whose global numbers are `ranks`, and the name of each one's host."""
+def connect(model: ComputationModel, ranks: Sequence[int], timeout: float, channel: str = "") -> Transport:
+    """The transport of the model's ranks, whose global numbers are `ranks`. Their hosts complete its topology."""
     roll = Roll(ranks, model.topology.rank)
     if len(ranks) == 1:
-        return AloneTransport(roll, timeout), [socket.gethostname()]
+        model.topology = model.topology.completed_by(ALONE)
+        return AloneTransport(roll, timeout, model.direct_device)
     backend = BackendTransport(model, roll, timeout, channel)
     try:
         mine = _Hello(socket.gethostname(), process_space(), os.getpid(), segments.obstacle(), secrets.token_hex(16))
@@ -42,7 +42,9 @@ def connect(
         for peer in roll.peers:
             if mine.space and hellos[peer].space == mine.space and hellos[peer].pid != mine.pid:
                 roll.watch(peer, hellos[peer].pid)
-        return _best_transport(backend, hellos), [hello.host for hello in hellos]
+        model.topology = model.topology.completed_by(Topology.of_hosts(roll.rank, [hello.host for hello in hellos]))
+        backend.open_device_lane()
+        return _best_transport(backend, hellos)
     except BaseException as error:
         backend.abandon(error)
         backend.close()

@@ -12,6 +12,8 @@ DType: TypeAlias = torch.dtype | np.dtype[Any]
 
 TORCH_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 QUANTIZED = frozenset(dtype for name, dtype in TORCH_DTYPES.items() if name.startswith("torch.q"))
+WIDE_UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+"""torch can neither add nor index these. Each has the signed dtype of its size."""
 
 _SHARED_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 NUMPY_TWINS = {TORCH_DTYPES[f"torch.{name}"]: np.dtype(name) for name in _SHARED_NAMES.split()}

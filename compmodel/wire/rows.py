@@ -36,7 +36,7 @@ class Row:
         return self._body[:size].astype(np.uint8, copy=False).tobytes()
 
 
-def encode_text(text: str, size: int) -> torch.Tensor:
+def text_to_row(text: str, size: int) -> torch.Tensor:
     """`text` as a tensor of one row."""
     cells = np.zeros(size + 1, np.int64)
     data = text.encode("utf-8", "surrogatepass")
@@ -45,6 +45,6 @@ def encode_text(text: str, size: int) -> torch.Tensor:
     return torch.from_numpy(cells).unsqueeze(0)
 
 
-def decode_text(tensor: torch.Tensor) -> list[str]:
+def texts_from_rows(tensor: torch.Tensor) -> list[str]:
     """The text in each row."""
     return [Row(cells[:-1], cells[-1:]).read().decode("utf-8", "surrogatepass") for cells in tensor.cpu().numpy()]

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from compmodel.wire.dtypes import Array
-from compmodel.wire.memory import CPU, allocate, blocks, bytes_of, copy_into
+from compmodel.wire.memory import CPU, allocate, blocks, bytes_of, copy_into, tensor_over
 
 # A memoryview on the host, or a flat uint8 tensor on a device. Both have a length, slices and slice assignment.
 Span: TypeAlias = Any
@@ -18,7 +18,8 @@ def span_of(array: Array, device: torch.device | None) -> Span | None:
         return bytes_of(array)
     assert isinstance(array, torch.Tensor)
     if array.device == device and array.is_contiguous() and not array.is_conj() and not array.is_neg():
-        return array.detach().as_strided((array.numel(),), (1,)).view(torch.uint8)
+        # Through `data`, which has its own version: NCCL's all_gather also copies a rank's own part onto itself.
+        return array.data.as_strided((array.numel(),), (1,)).view(torch.uint8)
     return None
 
 
@@ -65,7 +66,10 @@ def _spans(
     """Not a method of `Stream`: that would be a cycle, and would keep the buffers until the next garbage collection."""
     for buffer in buffers:
         if type(buffer) is memoryview:
-            yield buffer
+            if device is None:
+                yield buffer
+            elif buffer:  # A device's tensor that is to land on the host.
+                yield from _spans([tensor_over(buffer, torch.uint8)], device, writing, copies)
         elif (span := span_of(buffer, device)) is not None:
             yield span
         else:
