@@ -17,7 +17,7 @@ TORCHRUN := $(BIN)/torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --lo
 # The tests that a backend must pass. If all of them are skipped, that is a failure.
 backend_tests = COMPMODEL_TEST_BACKEND=$(1) $(2)/python -m pytest -m "every_backend or $(1)" --must-run
 
-.PHONY: demo test lint test-mpi test-openmpi test-horovod test-xla test-cuda test-all bench bench-backends soak openmpi-env horovod-env xla-env
+.PHONY: demo test lint test-mpi test-openmpi test-horovod test-xla test-cuda test-all test-oldest test-newest bench bench-backends soak openmpi-env horovod-env xla-env
 
 demo: $(VENV)/.demo
 	$(TORCHRUN) 2 examples/digits.py
@@ -55,6 +55,14 @@ test-cuda:
 	$(PYTHON) -m pytest -m cuda --must-run
 
 test-all: test test-mpi test-openmpi test-horovod test-xla
+
+# The two ends of what pyproject.toml claims. Name the Python: make test-oldest PYTHON=python3.10
+test-oldest: VERSIONS = torch==2.6.0 numpy==1.26.4 cloudpickle==3.0.0 posix_ipc==1.2.0 psutil==5.9.8
+test-newest: VERSIONS = --upgrade torch numpy
+test-oldest test-newest:
+	test -x $(CACHE)/$@/bin/python || $(PYTHON) -m venv $(CACHE)/$@
+	$(CACHE)/$@/bin/python -m pip install --quiet --editable ".[dev]" $(VERSIONS)
+	$(CACHE)/$@/bin/python -m pytest
 
 # Under mpiexec, so that mpi4py runs in the same processes as the others.
 bench: $(VENV)/.dev

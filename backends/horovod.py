@@ -1,13 +1,17 @@
 """Horovod. It sees only int32 frames, bytes, and sums of four dtypes, so the dtypes that it refuses are exact too."""
 
+import contextlib
 import importlib
 import importlib.util
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from compmodel import limits
 from compmodel.errors import NotSupportedError, SetupError
 from compmodel.model import ComputationModel
 from compmodel.topology import Launch
@@ -18,6 +22,9 @@ from .programs import find_program
 _INSTALL = "Install it with: HOROVOD_WITH_PYTORCH=1 pip install --no-build-isolation horovod (see docs/backends.md)"
 # Seconds whose milliseconds still fit in an int32.
 _LONGEST_WAIT = 2_000_000
+_starts = itertools.count()
+# The handles of last frames, which hold their memory until they are synchronized.
+_farewells: list[int] = []
 
 
 class HorovodModel(ComputationModel):
@@ -28,12 +35,12 @@ class HorovodModel(ComputationModel):
     def __init__(self, launch: Launch, timeout: float) -> None:
         try:
             hvd = self._hvd = importlib.import_module("horovod.torch")
-            self._is_owner = not hvd.is_initialized()
+            is_running = hvd.is_initialized()
         except (AttributeError, ImportError) as error:
             raise SetupError(f"Horovod was not built for this torch ({error}). {_INSTALL}") from None
         if os.environ.get("HOROVOD_ELASTIC") == "1":
             raise SetupError("compmodel cannot follow an elastic Horovod job, whose ranks change. Give -np alone.")
-        if self._is_owner:
+        if not is_running:
             # Horovod would abort the process when a rank is 30 s late.
             os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(min(timeout, _LONGEST_WAIT)) + 30))
             with joining_within(timeout, launch.topology.rank, "hvd.init"):
@@ -41,6 +48,13 @@ class HorovodModel(ComputationModel):
         self.topology = launch.confirmed("Horovod", hvd.rank(), hvd.size(), "horovodrun")
         self._set = hvd.global_process_set
         self._world_ranks: Sequence[int] = range(hvd.size())
+        self._start = next(_starts)
+        # The frame, and one cell more. A rank that has finalized puts its number there, counted from 1.
+        self._cells = torch.from_numpy(np.zeros(limits.FRAME_BYTES // 4 + 1, np.int32))
+        for handle in [handle for handle in _farewells if hvd.poll(handle)]:
+            _farewells.remove(handle)
+            with contextlib.suppress(RuntimeError, ValueError):
+                hvd.synchronize(handle)
 
     @classmethod
     def obstacle(cls, launch: Launch | None = None) -> str | None:
@@ -52,22 +66,35 @@ class HorovodModel(ComputationModel):
         return [find_program("horovodrun", _INSTALL), "--gloo", "-np", str(nproc), *hosts, *worker]
 
     def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
-        try:
-            process_set = self._hvd.add_process_set(list(ranks))
-        except ValueError as error:
-            raise NotSupportedError(
-                f"Horovod cannot add this process set ({error}). If the program calls hvd.init itself, pass "
-                "process_sets='dynamic', and do not add the same set twice."
-            ) from None
+        process_set = self._process_set(list(ranks))
         if self.topology.rank not in ranks:
             return None
         model = self._copy_for(ranks)
-        model._set, model._world_ranks, model._is_owner = process_set, ranks, False
+        model._set, model._world_ranks, model._cells = process_set, ranks, torch.from_numpy(self._cells.numpy().copy())
         return model
+
+    def _process_set(self, ranks: list[int]) -> Any:
+        """Horovod refuses a set that the program, or an earlier job, has added already."""
+        process_set = self._hvd.ProcessSet(ranks)
+        for number, members in self._hvd.mpi_ops._basics._get_process_set_ids_and_ranks().items():
+            if list(members) == ranks:
+                process_set.process_set_id = number
+                return process_set
+        try:
+            return self._hvd.add_process_set(process_set)
+        except ValueError as error:
+            raise NotSupportedError(
+                f"Horovod cannot add this process set ({error}). If the program calls hvd.init itself, pass "
+                "process_sets='dynamic'."
+            ) from None
 
     def merge_frame(self, frame: torch.Tensor) -> None:
         # A name of its own, with a size that never changes, keeps it in Horovod's response cache.
-        self._finish(self._hvd.allreduce_async_, "frame", frame, op=self._hvd.Max)
+        self._cells[:-1] = frame
+        self._finish(self._hvd.allreduce_async_, "frame", self._cells, op=self._hvd.Max)
+        if finished := int(self._cells[-1]):
+            raise ConnectionError(f"rank {finished - 1} had already finished")
+        frame.copy_(self._cells[:-1])
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
         self._finish(self._hvd.allreduce_async_, op, tensor, op=self._hvd.Max if op == "max" else self._hvd.Sum)
@@ -89,15 +116,25 @@ class HorovodModel(ComputationModel):
             if rank != self.topology.rank:
                 output.copy_(part)
 
-    def _finish(self, start: Any, name: str, *arguments: Any, **options: Any) -> Any:
-        name = f"compmodel.{self._set.process_set_id}.{name}"
+    def _begin(self, start: Any, name: str, *arguments: Any, **options: Any) -> Any:
+        # Horovod pairs calls by their names, and may still hold one that an earlier job gave up.
+        name = f"compmodel.{self._start}.{self._set.process_set_id}.{name}"
         try:
-            handle = start(*arguments, name=name, process_set=self._set, **options)
+            return start(*arguments, name=name, process_set=self._set, **options)
         except ValueError as error:  # How Horovod says that another rank has shut it down.
             raise ConnectionError(str(error)) from None
+
+    def _finish(self, start: Any, name: str, *arguments: Any, **options: Any) -> Any:
+        handle = self._begin(start, name, *arguments, **options)
         self.wait_until(lambda: self._hvd.poll(handle))
         return self._hvd.synchronize(handle)
 
     def close(self, failed: bool) -> None:
-        if self._is_owner:
-            self._hvd.shutdown()
+        """Answer a call that a peer may yet make.
+
+        Horovod itself stays up until exit. Its server can keep a rank's old address, and a second start then aborts.
+        """
+        if not self.interrupted:
+            self._cells[-1] = self._world_ranks[self.topology.rank] + 1
+            with contextlib.suppress(ConnectionError):
+                _farewells.append(self._begin(self._hvd.allreduce_async_, "frame", self._cells, op=self._hvd.Max))

@@ -23,7 +23,7 @@ from compmodel import api
 from compmodel.collectives.group import Group
 from compmodel.errors import SetupError
 from compmodel.model import SerialModel
-from compmodel.runtime import getters, launchers, registry, session
+from compmodel.runtime import detection, getters, registry, session
 from compmodel.runtime.spawn import spawn
 from compmodel.training.auto import auto_model, auto_optim
 from compmodel.training.loaders import auto_dataloader
@@ -180,7 +180,7 @@ class _Distributed:
 
     @property
     def has_adopted(self) -> bool:
-        return session.joined().launch.launcher == launchers.PROCESS_GROUP
+        return session.joined().launch.launcher == detection.PROCESS_GROUP
 
     def backend(self) -> str:
         return _BACKEND_NAMES.get(name := getters.backend(), name)

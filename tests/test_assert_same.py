@@ -1,6 +1,7 @@
 """`assert_same`."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,5 +55,14 @@ def test_the_first_difference_is_named(pair, values, words):
         with pytest.raises(cm.MismatchError, match=f"(?s)disagree on .*{words}"):
             cm.assert_same(values[cm.get_rank()])
         assert cm.all_reduce(1) == 2
+
+    pair.run(check)
+
+
+def test_paths_are_the_same_however_they_were_joined(pair):
+    def check():
+        cm.assert_same(Path("runs", "7") if cm.get_rank() else Path("runs/7"))
+        with pytest.raises(cm.MismatchError, match="runs/1"):
+            cm.assert_same(Path("runs", str(cm.get_rank())))
 
     pair.run(check)

@@ -139,6 +139,21 @@ def test_a_second_thread_is_refused_while_a_call_is_in_progress(pair, tmp_path):
     assert pair.run(check) == [2, 2]
 
 
+class Unbuildable:
+    def __reduce__(self):
+        return Unbuildable, ("an argument too many",)
+
+
+def test_an_async_value_that_cannot_be_copied_is_refused_on_every_rank(pair):
+    def check():
+        future = cm.all_gather(Unbuildable() if cm.get_rank() else 1, async_op=True)
+        with pytest.raises(cm.UnsupportedValueError, match="rank 1.*cannot be copied"):
+            future.result()
+        return cm.all_reduce(1)
+
+    assert pair.run(check) == [2, 2]
+
+
 class Signalling:
     """Sends its own process a signal while it is being pickled, or while it is being rebuilt."""
 

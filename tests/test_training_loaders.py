@@ -258,3 +258,14 @@ def test_shard_keeps_the_type_and_the_order(trio):
         return len(cm.shard(range(7)))
 
     assert trio.run(check) == [3, 2, 2]
+
+
+def test_a_stored_loader_state_resumes_with_the_same_batches():
+    """Checkpoints hold these states, so every release must read them."""
+    shuffled = cm.auto_dataloader(range(7), 3, shuffle=True)
+    shuffled.load_state_dict({"seed": 5, "epoch": 2, "step": 1, "order": None})
+    order = torch.randperm(7, generator=torch.Generator().manual_seed(7)).tolist()
+    assert epoch(shuffled) == [order[3:6], order[6:]]
+    drawn = cm.auto_dataloader(range(5), 2, sampler=RandomSampler(range(5)))
+    drawn.load_state_dict({"seed": 0, "epoch": 0, "step": 1, "order": [4, 0, 3, 1, 2]})
+    assert epoch(drawn) == [[3, 1], [2]]

@@ -249,6 +249,8 @@ def test_third_party_classes(pair):
     def check():
         import pandas as pd
         import pydantic
+        import pytz
+        from dateutil import tz
         from omegaconf import OmegaConf
         from PIL import Image
         from transformers import BatchEncoding
@@ -258,11 +260,14 @@ def test_third_party_classes(pair):
         others = (
             frame.set_index(["s", "c"]),
             pd.DataFrame({"bin": pd.cut([1, 5], 2), "p": pd.period_range("2020", periods=2)}),
+            *(frame.set_axis(index) for index in (frame.index - frame.index, pd.period_range("2020", periods=2))),
         )
         for table in (frame, *others):
             pd.testing.assert_frame_equal(cm.broadcast(table), table)
         scalars = [pd.Timestamp("2020"), pd.Timedelta(1), pd.Period("2020"), pd.Interval(0, 1)]
         assert_exact(cm.broadcast(scalars), scalars)
+        zones = [pytz.UTC, pytz.timezone("Europe/Paris"), pytz.FixedOffset(60), tz.gettz("Europe/Paris")]
+        assert_exact(cm.broadcast(zones), zones)
         assert cm.broadcast([pd.NA, pd.NaT]) == [pd.NA, pd.NaT]
 
         Settings = pydantic.create_model("Settings", rate=(float, 0.1))

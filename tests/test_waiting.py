@@ -85,7 +85,7 @@ def test_a_call_too_many_fails_at_once(trio):
         assert cm.all_gather(torch.ones(2_000_000))[1].sum() == 2_000_000
         if cm.get_rank() == 1:
             return cm.finalize()
-        with pytest.raises(cm.PeerError, match="rank" if BACKEND == "horovod" else "rank 1 had already finished"):
+        with pytest.raises(cm.PeerError, match="rank 1 had already finished"):
             cm.barrier()
         with pytest.raises(cm.PeerError):
             cm.barrier()

@@ -16,7 +16,7 @@ from compmodel.collectives.reports import Report, error_from, error_from_values
 from compmodel.errors import PeerError, UnsupportedValueError
 from compmodel.model import ComputationModel
 from compmodel.reporting import call_site
-from compmodel.tensors.tree import Disagreement
+from compmodel.tensors.pairing import Disagreement
 from compmodel.transport.base import Transport
 from compmodel.transport.lane import Lane
 from compmodel.wire.encoder import Encoder

@@ -7,9 +7,9 @@ import torch
 
 from compmodel.collectives.channel import Channel
 from compmodel.collectives.gather import all_gather
-from compmodel.tensors import tree
 from compmodel.tensors.padding import pad_to
-from compmodel.tensors.tree import Disagreement, Pairing, Path, describe_node
+from compmodel.tensors.pairing import Disagreement, Pairing, combine, describe_node
+from compmodel.tensors.tree import Path
 from compmodel.wire.memory import CPU, allocate
 
 
@@ -37,7 +37,7 @@ def all_gather_cat(channel: Channel, value: Any, device: torch.device | None) ->
         return _concatenate(path, present, dim, pad_value)
 
     try:
-        return tree.combine(values, Pairing(join, is_nothing, lists_are_leaves=True))
+        return combine(values, Pairing(join, is_nothing, lists_are_leaves=True))
     except Disagreement as disagreement:
         channel.disagree(disagreement)
     except RecursionError as error:

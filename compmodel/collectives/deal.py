@@ -12,7 +12,7 @@ import torch
 
 from compmodel.collectives.channel import Channel
 from compmodel.collectives.deliveries import NO_LOAD, Delivery, Load, decoded, lanes, outgoing
-from compmodel.tensors.tree import describe_node
+from compmodel.tensors.pairing import describe_node
 from compmodel.transport import bulk
 from compmodel.wire.copies import moved
 from compmodel.wire.messages import TENSOR, Message

@@ -14,7 +14,8 @@ from compmodel.collectives.gather import all_gather
 from compmodel.collectives.layouts import Layout, Stub, survey
 from compmodel.collectives.writing import check_writable, mark_written
 from compmodel.tensors import tree
-from compmodel.tensors.tree import Disagreement, Pairing, Path
+from compmodel.tensors.pairing import Disagreement, Pairing, combine
+from compmodel.tensors.tree import Path
 from compmodel.transport import bulk
 from compmodel.wire.memory import address_of
 from compmodel.wire.pickler import view_identity
@@ -122,7 +123,7 @@ def _overwrite_by_key(channel: Channel, value: Any, leaves: list[Any], layout: L
         devices.append(kinds.pop() if len(kinds) == 1 else None)
 
     try:
-        tree.combine(outlines, Pairing(merge, missing_remedy=_SAME_LAYOUT))
+        combine(outlines, Pairing(merge, missing_remedy=_SAME_LAYOUT))
     except Disagreement as disagreement:
         channel.disagree(disagreement)
     channel.settled = False

@@ -22,7 +22,7 @@ from compmodel.collectives.writing import check_writable
 from compmodel.errors import UnsupportedValueError
 from compmodel.reporting import name_path, name_type
 from compmodel.tensors import tree
-from compmodel.tensors.tree import Disagreement
+from compmodel.tensors.pairing import Disagreement
 from compmodel.wire.messages import Message
 
 _NUMBERS = (numbers.Number, np.bool_, datetime.timedelta, type(None))

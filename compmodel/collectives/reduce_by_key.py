@@ -15,7 +15,8 @@ from compmodel.collectives.gather import all_gather
 from compmodel.collectives.layouts import Dense, Layout, Stub
 from compmodel.tensors import tree
 from compmodel.tensors.casting import cast_array
-from compmodel.tensors.tree import Disagreement, Pairing, Path
+from compmodel.tensors.pairing import Disagreement, Pairing, combine
+from compmodel.tensors.tree import Path
 from compmodel.wire.copies import snapshot
 from compmodel.wire.memory import CPU
 
@@ -86,7 +87,7 @@ def _combine(channel: Channel, values: Sequence[Any], merge: Callable[[Path, dic
         missing_remedy=SKIP,
     )
     try:
-        return tree.combine(dict(zip(channel.ranks, values, strict=True)), pairing)
+        return combine(dict(zip(channel.ranks, values, strict=True)), pairing)
     except Disagreement as found:
         channel.disagree(found)
 

@@ -4,6 +4,7 @@ import copyreg
 import hashlib
 import reprlib
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from compmodel.collectives.calls import digest
 from compmodel.collectives.channel import Channel
 from compmodel.collectives.gather import all_gather
 from compmodel.reporting import Attribute, name_path, name_type
-from compmodel.tensors.tree import Disagreement, Path, branch_of, describe_node
+from compmodel.tensors.pairing import Disagreement, describe_node
+from compmodel.tensors.tree import Path, branch_of
 from compmodel.wire.dtypes import QUANTIZED
 from compmodel.wire.names import NAMED_TYPES
 from compmodel.wire.pickler import Pickler
@@ -55,6 +57,8 @@ def _facts(node: Any, path: Path, ancestors: dict[int, Path]) -> Iterator[Fact]:
         yield path, f"a cycle back to {name_path(ancestors[id(node)])}"
     elif _is_dense(node):
         yield path, f"{describe_node(node)}{_preview(node)}, hash {_hash_array(node)}"
+    elif isinstance(node, PurePath):  # Its pickle lists the pieces that it was joined from.
+        yield path, f"{name_type(kind)} {_atom(str(node))}"
     elif isinstance(node, NAMED_TYPES):
         yield path, name_type(node)
     elif isinstance(node, set | frozenset):

@@ -6,7 +6,7 @@ import sys
 import torch
 
 from compmodel.errors import SetupError
-from compmodel.runtime import launchers, registry
+from compmodel.runtime import detection, registry
 from compmodel.runtime.session import active
 from compmodel.topology import Topology
 
@@ -14,14 +14,14 @@ from compmodel.topology import Topology
 def topology() -> Topology:
     """This rank's place, with `None` for what is not known yet."""
     session = active()
-    return session.model.topology if session else launchers.detect().topology
+    return session.model.topology if session else detection.detect().topology
 
 
 def _known(field: str) -> int:
     value: int | None = getattr(topology(), field)
     if value is None:
         raise SetupError(
-            f"{field} is not known yet: {launchers.detect().launcher} does not give it. "
+            f"{field} is not known yet: {detection.detect().launcher} does not give it. "
             "Call cm.initialize() on every rank first, which finds it from their hosts."
         )
     return value
@@ -65,7 +65,7 @@ def hostname() -> str:
 def backend() -> str:
     """The name of the backend that is running, or of the one that the first collective would start."""
     session = active()
-    return session.name if session else registry.choose(registry.AUTO, launchers.detect())[0]
+    return session.name if session else registry.choose(registry.AUTO, detection.detect())[0]
 
 
 def device() -> torch.device:
@@ -83,7 +83,7 @@ def get_transport() -> str:
 def configuration() -> dict[str, str]:
     """What `show_config` prints."""
     session = active()
-    launch = session.launch if session else launchers.detect()
+    launch = session.launch if session else detection.detect()
     name, reason = (session.name, session.reason) if session else registry.choose(registry.AUTO, launch)
     place = {field.replace("_", " "): "not known yet" if n is None else str(n) for field, n in vars(topology()).items()}
     try:

@@ -1,24 +1,20 @@
-"""Reads a rank's place in the job from whatever started it. Nothing here communicates."""
+"""Reads a rank's place in the job from its launcher's environment variables."""
 
 import os
 import re
-import sys
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import psutil
-import torch.distributed as dist
 
 from compmodel.errors import SetupError
 from compmodel.topology import ALONE, Launch, Topology
 
 Environment = Mapping[str, str]
 NO_LAUNCHER = Launch("none", ALONE, ("serial",))
-XLA_LAUNCH = "torch_xla.launch"
-PROCESS_GROUP = "the program's process group"
-_TORCH_BACKENDS = ("nccl", "gloo")
+TORCH_BACKENDS = ("nccl", "gloo")
 _LOOPBACK = "127.0.0.1"
 
 
@@ -26,7 +22,7 @@ class Launcher:
     """A launcher that speaks through environment variables."""
 
     name: ClassVar[str]
-    backends: ClassVar[tuple[str, ...]] = _TORCH_BACKENDS
+    backends: ClassVar[tuple[str, ...]] = TORCH_BACKENDS
     variables: ClassVar[dict[str, str]]
     """The variable for each field of `Topology` that the launcher gives."""
 
@@ -92,7 +88,7 @@ class Torchrun(Launcher):
     """`torchrun`, and the many tools that set its variables."""
 
     name = "torchrun"
-    backends = ("xla", *_TORCH_BACKENDS)
+    backends = ("xla", *TORCH_BACKENDS)
     variables: ClassVar = {
         "rank": "RANK",
         "world_size": "WORLD_SIZE",
@@ -135,7 +131,7 @@ class OpenMpi(_ChildOfAgent):
     """Open MPI's `mpiexec`. Its `NODE_RANK` is not a node's index."""
 
     name = "Open MPI"
-    backends = ("mpi", *_TORCH_BACKENDS)
+    backends = ("mpi", *TORCH_BACKENDS)
     variables: ClassVar = {
         "rank": "OMPI_COMM_WORLD_RANK",
         "world_size": "OMPI_COMM_WORLD_SIZE",
@@ -219,60 +215,3 @@ def from_environment(environment: Environment = os.environ) -> Launch:
     found = [launcher for launcher in launchers if launcher.is_present()]
     found = found or [launcher for launcher in launchers if launcher.text(launcher.variables["world_size"])]
     return found[0].launch() if found else NO_LAUNCHER
-
-
-def from_arguments(rank: int | None, world_size: int | None, local_rank: int | None, init_method: str | None) -> Launch:
-    """The launch that the arguments of `initialize` describe. What they leave out is detected."""
-    if rank is None and world_size is None:
-        launch = detect()
-    elif not (isinstance(rank, int) and isinstance(world_size, int) and 0 <= rank < world_size):
-        raise ValueError(f"rank={rank!r} and world_size={world_size!r} go together, with 0 <= rank < world_size")
-    else:
-        given = {"RANK": str(rank), "WORLD_SIZE": str(world_size)}
-        given |= {name: os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT")}
-        launch = replace(Torchrun(given).launch(), launcher="arguments")
-    if local_rank is not None:
-        launch = replace(launch, topology=replace(launch.topology, local_rank=local_rank))
-    return launch if init_method in (None, "env://") else replace(launch, address=init_method)
-
-
-def detect() -> Launch:
-    """This rank's launch. A live runtime knows better than the environment."""
-    return _from_xla_runtime() or _from_process_group() or _with_live_library(from_environment())
-
-
-def _with_live_library(launch: Launch) -> Launch:
-    """The environment's launch, with the backend first that the program is evidently using."""
-    # `horovodrun --mpi` sets only MPI's variables. A Horovod that was built for another torch lacks this function.
-    if getattr(sys.modules.get("horovod.torch"), "is_initialized", bool)():
-        return replace(launch, backends=tuple(dict.fromkeys(("horovod", *launch.backends))))
-    if launch is NO_LAUNCHER and (_live_xla() or os.environ.get("PJRT_DEVICE", "").upper() == "TPU"):
-        return replace(launch, backends=("xla", *launch.backends))
-    return launch
-
-
-def _from_process_group() -> Launch | None:
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    topology = Topology(dist.get_rank(), dist.get_world_size())
-    # Lightning sets the local rank, but no `RANK`.
-    environment = {"RANK": str(topology.rank), "WORLD_SIZE": str(topology.world_size)}
-    described = [launcher(os.environ) for launcher in LAUNCHERS if launcher(os.environ).is_present()]
-    for launcher in described or [Torchrun({**os.environ, **environment})]:
-        if all(launcher.text(launcher.variables[f]) == str(getattr(topology, f)) for f in ("rank", "world_size")):
-            topology = launcher.topology()
-            break
-    topology = ALONE if topology.world_size == 1 else topology
-    backends = _TORCH_BACKENDS if "nccl" in dist.get_backend_config() else _TORCH_BACKENDS[1:]
-    return Launch(PROCESS_GROUP, topology, backends)
-
-
-def _from_xla_runtime() -> Launch | None:
-    if not ((xla := _live_xla()) and (size := xla._XLAC._xla_get_replication_devices_count())):
-        return None
-    return Launch(XLA_LAUNCH, Topology(xla.runtime.global_ordinal(), size, xla.runtime.local_ordinal()), ("xla",))
-
-
-def _live_xla() -> Any:
-    xla = sys.modules.get("torch_xla")
-    return xla if xla and xla._XLAC._xla_runtime_is_initialized() else None

@@ -19,7 +19,7 @@ from compmodel.collectives.group import IN_FORKED_PROCESS, Group
 from compmodel.errors import SetupError, UsageError
 from compmodel.model import ComputationModel
 from compmodel.reporting import call_site
-from compmodel.runtime import launchers, registry
+from compmodel.runtime import detection, registry
 from compmodel.topology import Launch
 
 _LAUNCH_OPTIONS = ("rank", "world_size", "local_rank", "init_method")
@@ -124,7 +124,7 @@ def describe_failure(error: BaseException | None) -> str | None:
 def active() -> Session | None:
     """The session, unless it is a lone one that a process group or a launcher has since overtaken."""
     session = current.session
-    if session and session.is_provisional and launchers.detect().topology.world_size > 1:
+    if session and session.is_provisional and detection.detect().topology.world_size > 1:
         finalize()
         return None
     return session
@@ -142,7 +142,7 @@ def joined(timeout: Any = None) -> Session:
 
 
 def _start(name: str, patience: float, timeout: float, options: dict[str, Any], explicit: bool) -> Session:
-    launch = launchers.from_arguments(*(options.pop(option, None) for option in _LAUNCH_OPTIONS))
+    launch = detection.from_arguments(*(options.pop(option, None) for option in _LAUNCH_OPTIONS))
     inherited, had_session = _inherited
     is_copy = launch == inherited and (launch.topology.world_size > 1 or (had_session and not explicit))
     if is_copy or get_worker_info() is not None:
@@ -164,7 +164,7 @@ def _start(name: str, patience: float, timeout: float, options: dict[str, Any], 
             raise
         _sessions.add(session)
         _publish(session)
-        if session.model.ranks_are_threads or launch.launcher == launchers.XLA_LAUNCH:
+        if session.model.ranks_are_threads or launch.launcher == detection.XLA_LAUNCH:
             _end_with_this_task()
         return session
     finally:
@@ -205,7 +205,7 @@ def _after_fork() -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_sessions)))
     launch = next((session.launch for session in _sessions), None)
     with contextlib.suppress(Exception):
-        launch = launchers.detect()
+        launch = detection.detect()
     _inherited, _starting = (launch, bool(_sessions)), threading.Lock()
     _sessions.clear()
     _backends_started.clear()

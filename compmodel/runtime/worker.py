@@ -41,7 +41,8 @@ def _serve(setup_file: str) -> None:
         except BaseException as error:
             failure = Failure.of(error)
             # The parent hears first, so that it blames this rank and not those that fail because of it.
-            parent.send(failure)
+            with contextlib.suppress(ConnectionError):  # It has heard of another rank's failure, and hung up.
+                parent.send(failure)
             _flush()
             session.end(failure.text)
             raise SystemExit(1) from None

@@ -17,9 +17,10 @@ from compmodel.api import assert_same, broadcast
 from compmodel.collectives.calls import check_wire_dtype
 from compmodel.runtime.session import joined
 from compmodel.training.batchnorm import synchronize_batch_norms
-from compmodel.training.gradients import Averager, averager_of, can_learn, release, slot_of
+from compmodel.training.gradients import Averager, averager_of
 from compmodel.training.modules import layers, move
 from compmodel.training.replicas import DdpReplica, PlainReplica, ignored_names
+from compmodel.training.slots import can_learn, release, slot_of
 from compmodel.training.state import check_optimizer, share_module
 
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)

@@ -11,8 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from compmodel.api import broadcast
 from compmodel.training.autograd import unfrozen, zero_gradient
-from compmodel.training.gradients import Averager, Slot, average, can_learn, slot_of
+from compmodel.training.gradients import Averager
+from compmodel.training.means import average
 from compmodel.training.modules import is_dense, place_of
+from compmodel.training.slots import Slot, can_learn, slot_of
 
 
 def ignored_names(module: nn.Module) -> frozenset[str]:

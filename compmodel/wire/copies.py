@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from compmodel.errors import UnsupportedValueError
 from compmodel.wire.decoder import assemble, decode
 from compmodel.wire.encoder import Encoder
 from compmodel.wire.manifest import UNTIED
@@ -31,7 +32,7 @@ def moved(value: Any, device: torch.device) -> Any:
 def _remade(value: Any, change: Callable[[Any], Any], always: bool = False) -> Any:
     message, attachments = Encoder().encode(value, inline=False)
     if attachments is None:
-        return decode(message) if always else value
+        return _rebuilt(decode, message) if always else value
     parcel = Parcel(message)
     arrays: list[Any] = []
     for entry, array in zip(parcel.entries, attachments.arrays, strict=True):
@@ -40,4 +41,11 @@ def _remade(value: Any, change: Callable[[Any], Any], always: bool = False) -> A
     untouched = all(
         new is old or e.tie != UNTIED for new, old, e in zip(arrays, attachments.arrays, parcel.entries, strict=True)
     )
-    return value if untouched and not always else assemble(parcel.skeleton, arrays)
+    return value if untouched and not always else _rebuilt(assemble, parcel.skeleton, arrays)
+
+
+def _rebuilt(build: Callable[..., Any], *parts: Any) -> Any:
+    try:
+        return build(*parts)
+    except Exception as error:
+        raise UnsupportedValueError(f"the value cannot be copied: {type(error).__name__}: {error}") from error

@@ -38,6 +38,9 @@ class Encoder:
 
     def __init__(self, part_bytes: int = limits.MIB) -> None:
         self._part_bytes = part_bytes
+        self._renew()
+
+    def _renew(self) -> None:
         self._pickler = Pickler(self._write)
         self._chunks: list[Any] = []
         self._emit: Emit | None = None
@@ -90,9 +93,6 @@ class Encoder:
             chunks.clear()
             pickler.attachments = None
         return message, attachments
-
-    def _renew(self) -> None:
-        self.__init__(self._part_bytes)  # type: ignore[misc]
 
     def _emit_text(self, text: str, emit: Emit) -> bytes:
         """Returns the last message, unsent."""

@@ -75,6 +75,14 @@ def allocate(dtype: DType, shape: Sequence[int], device: torch.device, order: Se
     return tensor
 
 
+def staging_for(block: Any, device: torch.device) -> Array:
+    """Room for a passing copy of `block`."""
+    if isinstance(block, np.ndarray) or device.type != "cpu" or block.nbytes < limits.MIB:
+        return allocate(block.dtype, block.shape, device)
+    # numpy's, because glibc does not reuse a freed block for an aligned one of the same size, which torch asks for.
+    return tensor_over(np.empty(block.nbytes, np.uint8).data, block.dtype).view(block.shape)
+
+
 def memory_order(array: Array) -> tuple[int, ...]:
     """The order of dimensions in which a transposed or channels-last array is contiguous, or `()`."""
     if isinstance(array, np.ndarray):

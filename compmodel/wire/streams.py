@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from compmodel.wire.dtypes import Array
-from compmodel.wire.memory import CPU, allocate, blocks, bytes_of, copy_into, tensor_over
+from compmodel.wire.memory import CPU, blocks, bytes_of, copy_into, staging_for, tensor_over
 
 # A memoryview on the host, or a flat uint8 tensor on a device. Both have a length, slices and slice assignment.
 Span: TypeAlias = Any
@@ -74,7 +74,7 @@ def _spans(
             yield span
         else:
             for block in blocks(buffer):
-                copy = allocate(block.dtype, block.shape, device or CPU)
+                copy = staging_for(block, device or CPU)
                 if not writing:
                     copy_into(copy, block)
                 copies.append((block, copy))

@@ -46,9 +46,11 @@ REBUILDERS = _names(
     _operator="getitem",
     array="_array_reconstructor",
     copyreg="__newobj__ __newobj_ex__ _reconstructor",
+    pytz="FixedOffset _UTC _p",
     re="_compile",
     **_NUMPY_REBUILDERS,
     **{
+        "dateutil.tz._tzfile": "_unpickle",
         "numpy._core._internal": "_convert_to_stringdtype_kwargs",
         "numpy.ma.core": "_mareconstruct",
         "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
@@ -64,6 +66,8 @@ REBUILDERS = _names(
         "pandas.core.indexes.base": "_new_Index",
         "pandas.core.indexes.datetimes": "_new_DatetimeIndex",
         "pandas.core.indexes.interval": "_new_IntervalIndex",
+        "pandas.core.indexes.period": "_new_PeriodIndex",
+        "pandas.core.indexes.timedeltas": "_new_TimedeltaIndex",
         "pyarrow.lib": "_restore_array chunked_array py_buffer type_for_alias",
         "torch._tensor": "_rebuild_from_type_v2",
         "torch._utils": "_rebuild_nested_tensor _rebuild_njt _rebuild_qtensor _rebuild_tensor_v2 _rebuild_tensor_v3 "

@@ -1,14 +1,17 @@
 """Carries out independent reductions together, whatever their ops, dtypes and shapes."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from compmodel import api, limits
+from compmodel.collectives.channel import Channel
 from compmodel.collectives.folds import DenseFold, counted, dtypes_for
 from compmodel.collectives.group import Group
+from compmodel.runtime.session import joined
 from compmodel.tensors.casting import cast_array
 from compmodel.wire.memory import bytes_of
 
@@ -49,6 +52,16 @@ def reduce_together(ops: tuple[str, ...], operands: list[torch.Tensor], group: G
         for position, total in zip(positions, totals[key].unbind() if is_stack else [totals[key]], strict=True):
             results[position] = total
     return results
+
+
+def tell_the_others(error: Exception, group: Group | None) -> None:
+    """Join the round that the other ranks are in. They would otherwise wait, or pair it with this rank's next call."""
+
+    def refuse(channel: Channel, value: None, device: None) -> NoReturn:
+        channel.refuse(ValueError(str(error)))
+
+    with contextlib.suppress(ValueError):
+        (group or joined().world).run(refuse, ("function", None))
 
 
 @functools.lru_cache(256)
