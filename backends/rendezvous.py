@@ -11,10 +11,14 @@ from urllib.parse import urlsplit
 import torch.distributed as dist
 
 from compmodel import limits
-from compmodel.errors import CollectiveTimeout, SetupError
+from compmodel.errors import CollectiveTimeout, PeerError, SetupError
 from compmodel.reporting import call_site, name_ranks
-from compmodel.topology import Launch
+from compmodel.topology import Launch, Topology
 
+from .siblings import some_have_exited
+
+# How often the processes of this host are counted. By the first time, the launcher has long started them all.
+_COUNT_SECONDS = 1.0
 # Kept for the life of the process. Were rank 0 to stop and restart its server, a peer could reach the old one.
 _stores: dict[tuple[int, str], dist.Store] = {}
 
@@ -26,7 +30,7 @@ def meet(launch: Launch, timeout: float) -> dist.Store:
         return dist.HashStore()
     store = dist.PrefixStore("compmodel", _open_store(launch, timeout))
     try:
-        return dist.PrefixStore(_Meeting(store, rank, size, timeout).token(), store)
+        return dist.PrefixStore(_Meeting(store, launch.topology, timeout).token(), store)
     except dist.DistError as error:
         raise SetupError(f"rank {rank} lost the job's store while joining. Has rank 0 ended? ({error})") from None
 
@@ -38,8 +42,10 @@ class _Meeting:
     because the agents of different nodes do not keep the same count.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+    def __init__(self, store: dist.Store, topology: Topology, timeout: float) -> None:
+        self._store, self._rank, self._size, self._timeout = store, topology.rank, topology.world_size, timeout
+        self._local_ranks = topology.nproc_per_node or 0
+        self._next_count = _COUNT_SECONDS
         self._start = time.monotonic()
         self._warned = False
 
@@ -73,15 +79,22 @@ class _Meeting:
         while not done():
             waited = time.monotonic() - self._start
             if waited > self._timeout:
-                raise CollectiveTimeout(
-                    f"{name_ranks(late())} did not join within {self._timeout:g} s. Every rank must call cm.initialize "
-                    f"or a collective.\n  rank {self._rank} was joining at {call_site()}"
-                )
+                raise CollectiveTimeout(self._complaint(late(), f" within {self._timeout:g} s"))
+            if waited > self._next_count:
+                self._next_count += _COUNT_SECONDS
+                if some_have_exited(self._local_ranks):
+                    raise PeerError(self._complaint(late(), ", and a rank on this host has exited"))
             if waited > limits.WARNING_SECONDS and not self._warned:
                 self._warned = True
                 message = "compmodel: rank %d has waited %.0f s at %s for %s to join"
                 logging.getLogger("compmodel").warning(message, self._rank, waited, call_site(), name_ranks(late()))
             time.sleep(min(0.001 + waited / 20, limits.CHECK_SECONDS))
+
+    def _complaint(self, late: list[int], how: str) -> str:
+        return (
+            f"{name_ranks(late)} did not join{how}. Every rank must call cm.initialize or a collective.\n"
+            f"  rank {self._rank} was joining at {call_site()}"
+        )
 
 
 def _open_store(launch: Launch, timeout: float) -> dist.Store:

@@ -49,13 +49,13 @@ class _Starts(threading.local):
 
 _starts = _Starts()
 _rooms: dict[int, _Room] = {}
+_stuck: list[Waiter] = []
 
 
 class XlaModel(ComputationModel):
     """Every replica runs the same program, so there are no subgroups and no point-to-point calls."""
 
     ranks_are_threads = True
-    _is_stuck = False
 
     def __init__(self, launch: Launch, timeout: float) -> None:
         xla, runtime = _xla(), _xla("runtime")
@@ -153,13 +153,13 @@ class XlaModel(ComputationModel):
     def close(self, failed: bool) -> None:
         self._room.barrier.abort()
         if not self._waiter.close() and self.interrupted:
-            XlaModel._is_stuck = True
+            _stuck.append(self._waiter)
             atexit.register(self.at_exit, True)  # So that it comes before torch-xla's own, if that is still possible.
 
     @classmethod
     def at_exit(cls, failed: bool) -> None:
         """torch-xla waits at exit for its devices, and so would wait for ever for a collective that was given up."""
-        if XlaModel._is_stuck:
+        if not all(waiter.close() for waiter in _stuck):
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(1)

@@ -13,7 +13,7 @@ INLINE_BYTES = 32 * KIB
 SLOT_BYTES = 512 * KIB
 # The first round of every call over a backend, whatever the number of ranks.
 FRAME_BYTES = 8 * KIB
-# What one bulk step moves over a backend.
+# What one step of a broadcast or all_gather moves over a backend. Other steps are a few times as long.
 CHUNK_BYTES = 8 * MIB
 # Strided views and device tensors are copied through blocks of this size.
 STAGE_BYTES = 8 * MIB

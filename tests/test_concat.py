@@ -74,3 +74,19 @@ def test_a_pad_value_that_does_not_fit_leaves_the_group_usable(pair):
         assert cm.all_reduce(1) == 2
 
     pair.run(check)
+
+
+def test_large_tensors_are_joined_as_small_ones_are(pair):
+    def part(rank):
+        return torch.arange(600 * (500 + rank), dtype=torch.float32).view(600, -1) + rank
+
+    def check():
+        rank = cm.get_rank()
+        assert torch.equal(cm.all_gather_cat(part(rank), -1), torch.cat([part(0), part(1)], -1))
+        assert torch.equal(cm.all_gather_cat({"t": part(rank).T})["t"], torch.cat([part(0).T, part(1).T]))
+        with pytest.raises(cm.MismatchError, match="Only dimension 0 may differ"):
+            cm.all_gather_cat(part(rank))
+        with pytest.raises(cm.MismatchError, match="one dtype"):
+            cm.all_gather_cat(part(0).double() if rank else part(0))
+
+    pair.run(check)

@@ -68,6 +68,21 @@ def test_a_rank_that_never_joins_is_named(here):
         cm.initialize("gloo", timeout=0.2, rank=0, world_size=3, init_method=f"tcp://127.0.0.1:{free_port()}")
 
 
+@pytest.mark.parametrize("caller", [0, 1])
+def test_under_torchrun_a_first_call_on_one_rank_only_fails_when_the_other_exits(tmp_path, caller):
+    script = write_script(tmp_path, f"import compmodel as cm\nif cm.get_rank() == {caller}: cm.broadcast(1)")
+    code, output = run([*torchrun(2), script], check=False, timeout=60)
+    assert code != 0
+    assert f"PeerError: rank {1 - caller} did not join, and a rank on this host has exited" in output
+    assert f"rank {caller} was joining at script.py:2" in output
+
+
+@pytest.mark.parametrize("wrapper", [[], ["--no-python", "sh", "-c", '"$0" "$1"; exit $?', sys.executable]])
+def test_under_torchrun_a_rank_that_is_only_slow_to_join_is_waited_for(tmp_path, wrapper):
+    script = "import time, compmodel as cm\ntime.sleep(3 * cm.get_rank())\nprint('sum', cm.all_reduce(1))"
+    assert run([*torchrun(2, *wrapper), write_script(tmp_path, script)]).count("sum 2") == 2
+
+
 def test_only_initialize_creates_the_default_group(pair):
     def check():
         cm.finalize()

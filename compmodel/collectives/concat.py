@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from compmodel import limits
 from compmodel.collectives.channel import Channel
 from compmodel.collectives.gather import all_gather
 from compmodel.tensors.padding import pad_to
@@ -15,8 +16,11 @@ from compmodel.wire.memory import CPU, allocate
 
 def all_gather_cat(channel: Channel, value: Any, device: torch.device | None) -> Any:
     """Every rank's value, joined in rank order."""
-    values = dict(zip(channel.ranks, all_gather(channel, value, device), strict=True))
+    gathered = all_gather(channel, value, device)
     dim, pad_value = channel.call.dim, channel.call.pad_value
+    if type(value) is torch.Tensor and (joined := _joined_as_they_are(gathered, dim)) is not None:
+        return joined
+    values = dict(zip(channel.ranks, gathered, strict=True))
 
     def is_nothing(node: Any) -> bool:
         if isinstance(node, (torch.Tensor, np.ndarray)):
@@ -42,6 +46,29 @@ def all_gather_cat(channel: Channel, value: Any, device: torch.device | None) ->
         channel.disagree(disagreement)
     except RecursionError as error:
         channel.refuse(error)
+
+
+def _joined_as_they_are(values: list[Any], dim: int) -> torch.Tensor | None:
+    """The usual case, in which `torch.cat` does the checking. `None` sends any other the long way."""
+    # `cat` would promote dtypes, and has rules of its own for empty tensors.
+    kinds = {type(value) is torch.Tensor and value.numel() and value.dtype for value in values}
+    try:
+        return _cat(values, dim) if len(kinds) == 1 and kinds.pop() else None
+    except (IndexError, RuntimeError):
+        return None
+
+
+def _cat(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
+    first = tensors[0]
+    is_large = type(first) is torch.Tensor and first.layout is torch.strided and first.nbytes >= limits.MIB
+    if not (
+        is_large and all(t.is_cpu and t.is_contiguous() and not (t.requires_grad or t.is_quantized) for t in tensors)
+    ):
+        return torch.cat(tensors, dim)
+    shape = list(first.shape)
+    shape[dim] = sum(tensor.shape[dim] for tensor in tensors)
+    room: Any = allocate(first.dtype, shape, CPU)  # In huge pages.
+    return torch.cat(tensors, dim, out=room)
 
 
 def _kind(leaf: Any) -> type:
@@ -78,7 +105,7 @@ def _concatenate(path: Path, leaves: dict[int, Any], dim: int, pad_value: Any) -
         return np.concatenate(arrays, dim)
     # If some ranks' tensors are on the host, the result is where the others are.
     device = next((array.device for array in arrays if not array.is_cpu), None)
-    return torch.cat([array.to(device) for array in arrays] if device else arrays, dim)
+    return _cat([array.to(device) for array in arrays] if device else arrays, dim)
 
 
 def _fits(value: Any, array: Any) -> bool:

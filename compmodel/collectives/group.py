@@ -111,6 +111,8 @@ class Group:
 
     def check_peer(self, argument: str, peer: Any) -> int:
         """`peer` as the other end of a `send` or `recv`. There is no one to tell of a bad one."""
+        if type(peer) is int and peer in self._channels:
+            return peer
         if self._model is None:
             raise self._refusal()
         if peer is None or calls.check_member(argument, peer, self.ranks) == self.global_rank:

@@ -18,6 +18,8 @@ from compmodel.wire.garbage import uncollected
 from compmodel.wire.placeholders import check_size
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+# Fewer leaves are unlikely to set off a garbage collection.
+_MANY = 100
 
 
 class Dense(NamedTuple):
@@ -46,6 +48,8 @@ class Layout:
         self.is_leaf = structure is None
         nodes = list(tree.nodes(structure))
         self.paths: list[Path] = [path for path, kind in nodes if kind is None]
+        self.is_flat = len(nodes) == len(self.paths) + 1
+        """Whether the tree is one branch with leaves, as a step's metrics are."""
         self.specs: list[Dense | type] = list(map(_spec, descriptions))
         """For each leaf, a `Dense`, or else its type."""
         names = list(map(repr, self.paths))
@@ -71,7 +75,8 @@ def survey(value: Any) -> tuple[list[Any], Layout]:
     leaves: list[Any] = []
     if (structure := tree.flatten(value, leaves)) is None:
         return leaves, _layout(None, (_describe(value),))
-    return leaves, _layout(structure, uncollected(tuple, map(_describe, leaves)))
+    descriptions = map(_describe, leaves)
+    return leaves, _layout(structure, tuple(descriptions) if len(leaves) < _MANY else uncollected(tuple, descriptions))
 
 
 def _describe(leaf: Any) -> Any:

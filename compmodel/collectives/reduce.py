@@ -98,7 +98,9 @@ def reduce(channel: Channel, value: Any, device: torch.device | None) -> Any:
         return None
     if layout.is_leaf:
         return leaves[0]
-    return value if call.inplace and not layout.plain else tree.rebuild(value, iter(leaves))
+    if call.inplace and not layout.plain:
+        return value
+    return dict(zip(value, leaves)) if layout.is_flat and type(value) is dict else tree.rebuild(value, iter(leaves))  # noqa: B905
 
 
 def _reduce_plain(

@@ -1,4 +1,4 @@
-"""`assert_same`. Equal values can pickle differently, so each rank hashes a canonical account of its value instead."""
+"""`assert_same`. Equal values can pickle differently, so the last word is with a canonical account of each."""
 
 import copyreg
 import hashlib
@@ -18,6 +18,7 @@ from compmodel.reporting import Attribute, name_path, name_type
 from compmodel.tensors.pairing import Disagreement, describe_node
 from compmodel.tensors.tree import Path, branch_of
 from compmodel.wire.dtypes import QUANTIZED
+from compmodel.wire.messages import is_inline
 from compmodel.wire.names import NAMED_TYPES
 from compmodel.wire.pickler import Pickler
 from compmodel.wire.streams import Stream
@@ -31,7 +32,15 @@ Fact = tuple[Path, str]
 def assert_same(channel: Channel, value: Any, device: None) -> None:
     """Raise on every rank unless all hold the same types and bits. The order of a mapping or set does not count."""
     try:
-        channel.encoder.encode(value, inline=False)
+        message, attachments = channel.encoder.encode(value)
+    except Exception as error:
+        channel.refuse(error)
+    # Equal messages prove equal values, and cost far less than an account. Different ones prove nothing.
+    is_whole = attachments is None or is_inline(message)
+    proofs = channel.agree(hashlib.sha256(message).digest() if is_whole else b"")
+    if is_whole and len(set(map(bytes, proofs))) == 1:
+        return
+    try:
         mine = account(value)
     except Exception as error:
         channel.refuse(error)

@@ -6,12 +6,9 @@ from typing import Protocol
 
 import torch
 
-from compmodel.transport.lane import Lane
+from compmodel.transport.lane import ALIGNMENT, Lane
 from compmodel.wire.garbage import uncollected
 from compmodel.wire.streams import Span, Stream, unpack
-
-# Slices of a reduction start at multiples of this, which no element straddles.
-_ALIGNMENT = 64
 
 
 class Fold(Protocol):
@@ -94,7 +91,7 @@ def _reduce_whole(lane: Lane, spans: list[Span], out: Span, fold: Fold, root: in
 def _reduce_in_slices(lane: Lane, mine: Span, out: Span, fold: Fold, root: int | None) -> None:
     """Each rank folds one slice and hands it round, so a rank's traffic does not grow with the ranks."""
     me, ranks = lane.rank, range(lane.size)
-    width = -(-len(mine) // (lane.size * _ALIGNMENT)) * _ALIGNMENT
+    width = -(-len(mine) // (lane.size * ALIGNMENT)) * ALIGNMENT
     inputs, outputs = ([span[rank * width : (rank + 1) * width] for rank in ranks] for span in (mine, out))
     sizes = list(map(len, outputs))
     others = [[] if rank == me else [inputs[rank]] for rank in ranks]

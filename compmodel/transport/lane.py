@@ -11,6 +11,14 @@ from compmodel.wire.streams import Span, pack
 Targets = Sequence[Sequence[Span]] | None
 """For each sender, the spans that its bytes fill. With `None`, the step lends its own memory until the next step."""
 
+ALIGNMENT = 64
+"""Steps and slices start at multiples of this, which no element straddles."""
+
+
+def aligned_part(total: int, parts: int) -> int:
+    """The aligned size of one of `parts` that fit in `total` bytes, if any do."""
+    return max(total // parts // ALIGNMENT, 1) * ALIGNMENT
+
 
 class Lane(ABC):
     """All ranks take the same steps in the same order."""

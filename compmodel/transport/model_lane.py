@@ -7,13 +7,14 @@ import torch
 
 from compmodel import limits
 from compmodel.model import ComputationModel
-from compmodel.transport.lane import Lane, Targets
+from compmodel.transport.lane import Lane, Targets, aligned_part
 from compmodel.wire.memory import CPU, tensor_over
 from compmodel.wire.streams import Span, unpack
 
 _DEVICE_SUMMABLE = frozenset({torch.float32, torch.float64, torch.int32, torch.int64})
-# Links between devices are faster, so a step must be longer to be worth its launch.
-_DEVICE_STEP_FACTOR = 4
+# Links between devices are faster, so a step must be longer to be worth its launch. So must one in which all ranks
+# send at once, which costs gloo about a millisecond.
+_LONG_STEP_FACTOR = 4
 _NOTHING = torch.empty(0, dtype=torch.uint8, device=CPU)
 
 
@@ -25,13 +26,14 @@ class ModelLane(Lane):
         self.device = device
         self._model = model
         self._watched = watched
-        self._step_bytes = limits.CHUNK_BYTES * (_DEVICE_STEP_FACTOR if device else 1)
+        self._long_step_bytes = limits.CHUNK_BYTES * _LONG_STEP_FACTOR
+        self._step_bytes = self._long_step_bytes if device else limits.CHUNK_BYTES
 
     def share_bytes(self, senders: int, total: int) -> int:
-        return max(self._step_bytes // senders // 64, 1) * 64
+        return aligned_part(self._step_bytes, senders)
 
     def deal_bytes(self) -> int:
-        return self.share_bytes(self.size, 0)
+        return aligned_part(self._long_step_bytes, self.size)
 
     def share_step(self, spans: Sequence[Span], sizes: Sequence[int], targets: Targets) -> list[Span]:
         rooms = self._rooms(sizes, targets, self.whole(spans))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from compmodel import limits
 from compmodel.transport import segment as segments
 from compmodel.transport.base import Transport
-from compmodel.transport.lane import Targets
+from compmodel.transport.lane import Targets, aligned_part
 from compmodel.transport.roll import Note, Roll
 from compmodel.transport.segment import NOTE_BYTES, SLOT_HEADER_BYTES, Segment
 from compmodel.wire.messages import Message
@@ -58,7 +58,7 @@ class ShmTransport(Transport):
         self._segment = segment
         self._memory = segment.memory
         self._capacity = segment.slot_bytes
-        self._stripe = max(segment.slot_bytes // self.size // 64, 1) * 64
+        self._stripe = aligned_part(segment.slot_bytes, self.size)
         self._spins = range(_SPINS if spin else 1)
         self._sides = [self._side(0), self._side(1)]
 
@@ -99,7 +99,7 @@ class ShmTransport(Transport):
 
     def share_bytes(self, senders: int, total: int) -> int:
         # Several steps even for a mid-sized value, so that copying out overlaps with copying in.
-        return min(self._capacity, max(_SMALLEST_STEP, total // _STEPS_TO_OVERLAP // 64 * 64))
+        return min(self._capacity, max(_SMALLEST_STEP, aligned_part(total, _STEPS_TO_OVERLAP)))
 
     def deal_bytes(self) -> int:
         return self._stripe
