@@ -38,7 +38,6 @@ test-mpi: $(VENV)/.dev
 test-openmpi: export OMPI_ALLOW_RUN_AS_ROOT = 1
 test-openmpi: export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
 test-openmpi: export OMPI_MCA_btl = self,vader
-test-openmpi: export OMPI_MCA_oob_tcp_if_include = lo
 test-openmpi: openmpi-env
 	mpiexec --version | grep -E 'Open ?(MPI|RTE)'
 	$(call backend_tests,mpi,$(OPENMPI)/bin)
