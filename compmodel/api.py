@@ -259,6 +259,8 @@ def all_gather_cat(
     Other dimensions must agree unless `pad_value` is given. Gradients flow.
     """
     members = (group is None and current.world) or _group(group, timeout)
+    if isinstance(pad_value, torch.Tensor):  # Signatures are cached, and a tensor may have changed since.
+        pad_value = pad_value.tolist()
     return members.run(concat.all_gather_cat, ("all_gather_cat", tag, dim, pad_value), value, device, timeout, async_op)
 
 

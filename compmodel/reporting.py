@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from types import FrameType
 
 # Frames of these modules stand between the user's line and ours.
-_LIBRARY_PREFIXES = ("compmodel.", "contextlib", "ignite.distributed", "torch.autograd", "torch._tensor")
+_LIBRARY_PREFIXES = ("compmodel.", "contextlib", "ignite.distributed", "torch.")
 
 
 def call_site(frame: FrameType | None = None) -> str:

@@ -66,3 +66,11 @@ def test_paths_are_the_same_however_they_were_joined(pair):
             cm.assert_same(Path("runs", str(cm.get_rank())))
 
     pair.run(check)
+
+
+def test_entries_whose_keys_print_alike_are_all_compared(pair):
+    def check():
+        with pytest.raises(cm.MismatchError, match=r"value\[nan\]"):
+            cm.assert_same({float("nan"): cm.get_rank(), float("nan"): 0})
+
+    pair.run(check)

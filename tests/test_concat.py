@@ -90,3 +90,20 @@ def test_large_tensors_are_joined_as_small_ones_are(pair):
             cm.all_gather_cat(part(0).double() if rank else part(0))
 
     pair.run(check)
+
+
+def test_masks_are_kept(pair):
+    def check():
+        rank = cm.get_rank()
+        rows = np.ma.array([[1, 2, 3][: rank + 2]], mask=[[0, 1, 0][: rank + 2]])
+        return cm.all_gather_cat(rows[0]).tolist(), cm.all_gather_cat(rows, pad_value=0).tolist()
+
+    assert pair.run(check) == [([1, None, 1, None, 3], [[1, None, 0], [1, None, 3]])] * 2
+
+
+def test_a_tensor_as_pad_value_is_read_at_each_call(pair):
+    def check():
+        pad, row = torch.tensor(0), torch.ones(1, cm.get_rank() + 1)
+        return [cm.all_gather_cat(row, pad_value=pad.add_(1))[0, 1].item() for _ in range(2)]
+
+    assert pair.run(check) == [[1, 2]] * 2

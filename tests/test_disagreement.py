@@ -74,7 +74,7 @@ def test_the_call_site_is_reported_but_never_compared(pair):
     [
         (lambda x: cm.broadcast(1, src=x), 0, 7, "src=7 is not in this group"),
         (lambda x: cm.broadcast(1, src=x), 1, True, "src=True"),
-        (lambda x: cm.gather(1, dst=x), 0, [0], r"dst=\[0\] is not in"),
+        (lambda x: cm.gather(1, dst=x), 0, [0], r"dst=\[0\] is not an integer"),
         (lambda x: cm.all_reduce(1, x), "sum", "summ", "op='summ' is unknown"),
         (lambda x: cm.barrier(timeout=x), 30, -1, "timeout=-1"),
         (lambda x: cm.barrier(tag=x), "a", 0.5, "tag=0.5"),

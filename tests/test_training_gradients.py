@@ -262,6 +262,53 @@ def test_freezing_and_thawing_after_auto_model(two):
     two.run(check)
 
 
+def test_a_parameter_put_in_after_auto_model_is_never_silently_left_out(two):
+    def check():
+        model, batch = cm.auto_model(mlp()), own(noise(4, 4))
+        model(batch).sum().backward()
+        cm.unwrap(model)[2].weight = nn.Parameter(noise(2, 6))
+        with pytest.raises(cm.UsageError, match=r"2\.weight was put into the model after cm\.auto_model"):
+            model(batch).sum().backward()
+        cm.auto_optim(torch.optim.SGD(model.parameters())).zero_grad()
+        model(batch).sum().backward()
+        cm.assert_same(gradients(model))
+        with pytest.raises(ValueError, match="weight belongs to a lazy module"):
+            cm.auto_model(nn.LazyLinear(2))
+
+    two.run(check)
+
+
+@pytest.mark.parametrize("change", ["cast or moved", "put into the model"])
+def test_a_change_that_ddp_would_silently_stop_averaging_after_is_an_error(rank_pools, change):
+    def check():
+        model = cm.auto_model(mlp())
+        if change == "cast or moved":
+            model.double().float()
+        else:
+            cm.unwrap(model).load_state_dict(mlp().state_dict(), assign=True)
+        with pytest.raises(cm.UsageError, match=f"0.weight was {change} after"):
+            model(own(noise(4, 4)))
+        model = cm.auto_model(cm.unwrap(model))
+        model(own(noise(4, 4))).sum().backward()
+        cm.assert_same(gradients(model))
+
+    start(rank_pools, 2, "shm").run(check)
+
+
+def test_parameters_that_ddp_is_told_to_ignore_stay_each_ranks_own(two):
+    def check():
+        model, rank = mlp(seed=cm.get_rank()), cm.get_rank()
+        model._ddp_params_and_buffers_to_ignore = ["0.weight"]
+        model = cm.auto_model(model)
+        cm.auto_optim(torch.optim.SGD(model.parameters()))
+        model(own(noise(4, 4))).sum().backward()
+        expert = cm.unwrap(model)[0].weight
+        assert torch.equal(expert, mlp(seed=rank)[0].weight)
+        assert not torch.equal(*cm.all_gather(expert.grad))
+
+    two.run(check)
+
+
 def test_two_models_in_one_pass_and_in_turns(two):
     def make():
         return mlp(), seeded(nn.Linear(2, 1), 1)

@@ -269,3 +269,11 @@ def test_a_stored_loader_state_resumes_with_the_same_batches():
     drawn = cm.auto_dataloader(range(5), 2, sampler=RandomSampler(range(5)))
     drawn.load_state_dict({"seed": 0, "epoch": 0, "step": 1, "order": [4, 0, 3, 1, 2]})
     assert epoch(drawn) == [[3, 1], [2]]
+
+
+def test_datasets_of_different_lengths_are_blamed_on_the_loops_line(pair):
+    def check():
+        with pytest.raises(cm.MismatchError, match=r"epoch of 7 samples.* test_training_loaders\.py:\d+ in check"):
+            list(cm.auto_dataloader(range(6 + cm.get_rank()), 2, shuffle=True))
+
+    pair.run(check)

@@ -90,7 +90,9 @@ def check_member(argument: str, rank: Any, ranks: Sequence[int]) -> int:
     """`rank` as a global rank in the group. `None` is the first member."""
     if rank is None:
         return ranks[0]
-    if not _is_integer(rank) or rank not in ranks:
+    if not _is_integer(rank):
+        raise ValueError(f"{argument}={rank!r} is not an integer. Pass a global rank, such as int({argument}).")
+    if rank not in ranks:
         raise ValueError(
             f"{argument}={rank!r} is not in this group. Pass one of its global ranks: {name_ranks(ranks)}."
         )

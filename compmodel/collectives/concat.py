@@ -102,7 +102,8 @@ def _concatenate(path: Path, leaves: dict[int, Any], dim: int, pad_value: Any) -
         widest = list(map(max, lengths))
         arrays = [pad_to(array, [*widest[:dim], array.shape[dim], *widest[dim + 1 :]], pad_value) for array in arrays]
     if isinstance(arrays[0], np.ndarray):
-        return np.concatenate(arrays, dim)
+        # numpy's plain function would drop the masks.
+        return (np.ma if any(map(np.ma.isMaskedArray, arrays)) else np).concatenate(arrays, dim)
     # If some ranks' tensors are on the host, the result is where the others are.
     device = next((array.device for array in arrays if not array.is_cpu), None)
     return _cat([array.to(device) for array in arrays] if device else arrays, dim)

@@ -55,7 +55,10 @@ def assert_same(channel: Channel, value: Any, device: None) -> None:
 
 def account(value: Any) -> dict[str, str]:
     """Words for each place in a value. Two values have equal accounts exactly when they are the same."""
-    return {name_path(path): words for path, words in _facts(value, (), {})}
+    places: dict[str, list[str]] = {}
+    for path, words in _facts(value, (), {}):
+        places.setdefault(name_path(path), []).append(words)  # Different keys may print alike, as NaNs do.
+    return {name: "; ".join(sorted(words)) for name, words in places.items()}
 
 
 def _facts(node: Any, path: Path, ancestors: dict[int, Path]) -> Iterator[Fact]:

@@ -39,7 +39,9 @@ def unpad_rows(padded: torch.Tensor, shapes: Integers) -> torch.Tensor:
 
 
 def _filled(like: Any, shape: Sequence[int], value: Any) -> Any:
-    return like.new_full(tuple(shape), value) if isinstance(like, torch.Tensor) else np.full(shape, value, like.dtype)
+    if isinstance(like, torch.Tensor):
+        return like.new_full(tuple(shape), value)
+    return np.full(shape, value, like.dtype).view(type(like))  # Of its class, so that a mask is kept.
 
 
 def _indexable(tensor: torch.Tensor) -> torch.Tensor:

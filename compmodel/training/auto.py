@@ -19,8 +19,8 @@ from compmodel.runtime.session import joined
 from compmodel.training.batchnorm import synchronize_batch_norms
 from compmodel.training.gradients import Averager, averager_of
 from compmodel.training.modules import layers, move
-from compmodel.training.replicas import DdpReplica, PlainReplica, ignored_names
-from compmodel.training.slots import can_learn, release, slot_of
+from compmodel.training.replicas import DdpReplica, PlainReplica, ignored_names, is_ours
+from compmodel.training.slots import can_learn, is_left_alone, release, slot_of
 from compmodel.training.state import check_optimizer, share_module
 
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
@@ -141,7 +141,9 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
 
 def _adopt(averager: Averager, parameters: list[torch.Tensor], wire_dtype: torch.dtype | None) -> None:
-    new = [p for p in parameters if can_learn(p) and not averager.is_watching(p) and not _is_sharded(p)]
+    new = [
+        p for p in parameters if can_learn(p) and not (averager.is_watching(p) or is_left_alone(p) or _is_sharded(p))
+    ]
     if new and dist.is_available() and dist.is_initialized():
         taken = _in_the_programs_ddps()
         new = [parameter for parameter in new if id(parameter) not in taken]
@@ -159,4 +161,6 @@ def _in_the_programs_ddps() -> set[int]:
     """The ids of the parameters that some DDP holds. A parameter has no link to its DDP, so all of them are sought."""
     gc.collect()  # A discarded one averages nothing.
     ddps = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
-    return {id(parameter) for ddp in ddps if hasattr(ddp, "reducer") for parameter in ddp.parameters()}
+    return {
+        id(parameter) for ddp in ddps if hasattr(ddp, "reducer") and not is_ours(ddp) for parameter in ddp.parameters()
+    }

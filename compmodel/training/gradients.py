@@ -18,6 +18,7 @@ from compmodel.training.autograd import after_backward, current_pass
 from compmodel.training.means import UNUSED, average_gradients, usage_of
 from compmodel.training.slots import Replica, Slot, add_slot, slot_of
 
+_SEARCH_EVERY = 64
 _OUT_OF_ORDER = (
     "this backward pass went through several DDP models, and the ranks left different parameters unused, so DDP may "
     "have mixed up their gradients. Pass find_unused_parameters=True to cm.auto_model."
@@ -48,6 +49,7 @@ class Averager:
         self._due: dict[Replica | None, None] = {}
         self._queued_in = -1
         self._is_finishing = False
+        self._searched_for = b""
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> list[Slot]:
         """The slots of the parameters, which are averaged from now on. All ranks pass theirs in the same order."""
@@ -136,6 +138,11 @@ class Averager:
             average_gradients(used, self.world, wire_dtype)
         for replica in filter(None, replicas):
             replica.end_step()
+        # A search costs too much for every step. A parameter that was replaced shows as a change in what is used.
+        if usage.tobytes() != self._searched_for or self.round % _SEARCH_EVERY == 0:
+            for replica in filter(None, replicas):
+                replica.check_parameters()
+            self._searched_for = usage.tobytes()
 
 
 def _check_alone() -> None:

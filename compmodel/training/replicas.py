@@ -1,20 +1,25 @@
 """A model's copy on one rank: plain, or inside torch's DDP."""
 
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from compmodel.api import broadcast
+from compmodel.errors import UsageError
+from compmodel.reporting import call_site
 from compmodel.training.autograd import unfrozen, zero_gradient
 from compmodel.training.gradients import Averager
 from compmodel.training.means import average
 from compmodel.training.modules import is_dense, place_of
-from compmodel.training.slots import Slot, can_learn, slot_of
+from compmodel.training.slots import Slot, can_learn, is_left_alone, leave_alone, slot_of
+
+_HOOKED = "compmodel: DDP has a hook here"
 
 
 def ignored_names(module: nn.Module) -> frozenset[str]:
@@ -27,11 +32,14 @@ class PlainReplica:
 
     def __init__(self, module: nn.Module, averager: Averager, shares_buffers: bool) -> None:
         self.is_armed = False
-        self._averager = averager
+        self._averager, self._module = averager, weakref.ref(module)
         ignored = ignored_names(module)
         self.slots = averager.watch(p for name, p in module.named_parameters() if name not in ignored and can_learn(p))
         for slot in self.slots:
             slot.replica, slot.is_ddps = self, False
+        for name, parameter in module.named_parameters():
+            if name in ignored:
+                leave_alone(parameter)
         # Buffers that are not saved are caches, which may well differ in size between the ranks.
         saved = module.state_dict(keep_vars=True).keys() - ignored if shares_buffers else ()
         places = [
@@ -46,6 +54,22 @@ class PlainReplica:
     def complete(self) -> dict[Slot, bool]:
         """There is nothing to finish."""
         return {}
+
+    def check_parameters(self) -> None:
+        """Raise for a parameter that was put in later, as by `load_state_dict(assign=True)` or an adapter."""
+        for name, parameter in module.named_parameters() if (module := self._module()) is not None else ():
+            if parameter.grad is not None:
+                self._check_watched(name, parameter)
+
+    def _check_watched(self, name: str, parameter: torch.Tensor) -> None:
+        if slot_of(parameter) is None and not is_left_alone(parameter):
+            self._refuse(name, "put into the model", "Change the model first, or pass its optimizer to cm.auto_optim.")
+
+    def _refuse(self, name: str, fault: str, remedy: str) -> NoReturn:
+        raise UsageError(
+            f"rank {self._averager.world.global_rank}, at {call_site()}: {name} was {fault} after cm.auto_model, "
+            f"so its gradient is not averaged. {remedy}"
+        )
 
     def end_step(self) -> None:
         """Give every rank the buffers of rank 0."""
@@ -81,6 +105,7 @@ class DdpReplica(PlainReplica):
         self._own = [slot for slot in self.slots if (p := slot.parameter()) is not None and p.requires_grad]
         for slot in self._own:
             slot.is_ddps = True
+            _accumulator(slot.parameter())[_HOOKED] = True
         embeddings = [part for part in ddp.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
         self._sparse = {slot_of(embedding.weight) for embedding in embeddings if embedding.sparse}
         _ddp_replicas[ddp] = self
@@ -91,6 +116,7 @@ class DdpReplica(PlainReplica):
         if not self._has_chosen_route:
             self._has_chosen_route = True
             self._choose_route(ddp)
+        self._check_first_parameter(ddp)
         self.is_armed = (self.is_armed or ddp.require_backward_grad_sync) and not ddp._join_config.enable
 
     def is_paused(self) -> bool:
@@ -116,6 +142,15 @@ class DdpReplica(PlainReplica):
         super().end_step()
         if self._fills_gaps and not self.is_armed and (ddp := self._ddp()):
             ddp.reducer._rebuild_buckets()  # Only the first call communicates.
+
+    def _check_first_parameter(self, ddp: DistributedDataParallel) -> None:
+        """If the whole model has changed, no gradient will come to say so."""
+        for name, parameter in ddp.module.named_parameters():
+            if parameter.requires_grad:
+                self._check_watched(name, parameter)
+                if (slot := slot_of(parameter)) and slot.is_ddps and _HOOKED not in _accumulator(parameter):
+                    self._refuse(name, "cast or moved", "Do that first, or call cm.auto_model on cm.unwrap(model).")
+                return
 
     def _choose_route(self, ddp: DistributedDataParallel) -> None:
         """Not before the first step: DDP takes one hook for good, and the program's or `auto_optim`'s may yet come."""
@@ -162,6 +197,17 @@ class DdpReplica(PlainReplica):
 
 # Not on the hook, which must survive `copy.deepcopy` and `torch.save` of the model.
 _ddp_replicas: "weakref.WeakKeyDictionary[nn.Module, DdpReplica]" = weakref.WeakKeyDictionary()
+
+
+def is_ours(ddp: DistributedDataParallel) -> bool:
+    """Whether `auto_model` made it."""
+    return ddp in _ddp_replicas
+
+
+def _accumulator(parameter: Any) -> dict[Any, Any]:
+    """The notes on the node at which DDP hears of a gradient. A cast or a move makes a new node, and DDP goes deaf."""
+    with torch.enable_grad():
+        return get_gradient_edge(parameter).node.metadata  # type: ignore[return-value]
 
 
 def _before_forward(ddp: Any, inputs: object) -> None:

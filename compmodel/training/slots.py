@@ -31,6 +31,9 @@ class Replica(Protocol):
     def complete(self) -> dict["Slot", bool]:
         """Let DDP finish an armed pass. Returns the slots that it added zeros to, and whether each had a gradient."""
 
+    def check_parameters(self) -> None:
+        """Raise `UsageError` if the model has a gradient that nothing averages."""
+
     def end_step(self) -> None:
         """With all ranks: leave nothing for the next forward pass to communicate, as not every rank may make one."""
 
@@ -61,6 +64,7 @@ class Slot:
 
 
 _slots = WeakIdKeyDictionary()
+_ranks_own = WeakIdKeyDictionary()
 
 
 def add_slot(parameter: torch.Tensor, averager: Listener, number: int) -> Slot:
@@ -75,6 +79,16 @@ def slot_of(parameter: torch.Tensor) -> Slot | None:
     """The slot of a parameter that is being averaged."""
     slot: Slot | None = _slots.get(parameter)
     return slot
+
+
+def leave_alone(parameter: torch.Tensor) -> None:
+    """Mark a parameter that is meant to differ between the ranks."""
+    _ranks_own[parameter] = True
+
+
+def is_left_alone(parameter: torch.Tensor) -> bool:
+    """Whether `leave_alone` has had it."""
+    return parameter in _ranks_own
 
 
 def release(parameters: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, torch.dtype | None]]:

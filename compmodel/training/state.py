@@ -47,6 +47,8 @@ def share_module(
     module: nn.Module, src: int, skipped: frozenset[str] = frozenset(), device: torch.device | None = None
 ) -> None:
     """`broadcast_parameters` for a module, but for the `skipped` names. It is first moved to `device`, if given."""
+    if lazy := [name for name, tensor in named_tensors(module).items() if nn.parameter.is_lazy(tensor)]:
+        raise ValueError(f"{lazy[0]} belongs to a lazy module, and has no shape yet. Run one batch through it first.")
     is_source = getters.get_rank() == src
     blueprints, extra_states = broadcast(_describe(module) if is_source else None, src, tag="broadcast_parameters")
     if hollow := [name for name, blueprint in blueprints.items() if blueprint.device_kind == "meta"]:
