@@ -4,7 +4,6 @@ The process groups here are not registered with `torch.distributed`. Their traff
 and `destroy_process_group` does not end them.
 """
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from datetime import timedelta
@@ -13,19 +12,14 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from compmodel.model import ComputationModel, PeerLost
+from compmodel.model import ComputationModel
 from compmodel.topology import Launch
 
+from .links import COLLECTIVE_TAG, FOREVER, PAIR_TAG, Links
 from .rendezvous import meet
 from .teardown import NcclTeardown
-from .waiter import Waiter
 
-# compmodel's watchdog keeps the time. gloo's own timeout would close the connections without a word on who was late.
-_FOREVER = timedelta(days=365)
 _WATCHDOG_SECONDS = 3.0
-# A transfer up to this size is written to the socket at once, so the death of its sender cannot cut it in half.
-_WHOLE_BYTES = 48 * 1024
-_COLLECTIVE_TAG, _PAIR_TAG, _UNUSED_TAG = range(3)
 _OPS: dict[str, Any] = {"max": dist.ReduceOp.MAX, "sum": dist.ReduceOp.SUM} if dist.is_available() else {}
 
 
@@ -46,11 +40,8 @@ class GlooModel(ComputationModel):
     def _connect(self, store: dist.Store, timeout: float) -> None:
         rank, size = self.topology.rank, self.topology.world_size
         self._store = store
-        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, _duration(timeout))
+        self._links = Links(dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, _duration(timeout)))
         self._parent, self._children = _tree(rank, size)
-        self._waiter = Waiter()
-        self._last_resort = _FOREVER
-        self._incoming: torch.Tensor | None = None
 
     def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
         if self.topology.rank not in ranks:
@@ -61,32 +52,24 @@ class GlooModel(ComputationModel):
         return model
 
     def merge_frame(self, frame: torch.Tensor) -> None:
-        if self._incoming is None:
-            with torch.inference_mode(False):
-                self._incoming = torch.empty_like(frame)
-        for child in self._children:
-            self._exchange(self._gloo.recv, self._incoming, child)
-            torch.maximum(frame, self._incoming, out=frame)
-        if self._parent is not None:
-            # gloo sends only once the receiver has said that it is ready, so that is said first. The answer cannot
-            # overwrite the frame early, because the parent makes it from the frame.
-            answer = self._start(self._gloo.recv, frame, self._parent)
-            self._finish([self._start(self._gloo.send, frame, self._parent), answer], frame.nbytes)
-        for child in reversed(self._children):
-            self._exchange(self._gloo.send, frame, child)
+        self._links.merge(frame, self._parent, self._children, COLLECTIVE_TAG)
+
+    def merge_frame_with(self, frame: torch.Tensor, peer: int) -> None:
+        parent, children = (peer, []) if peer < self.topology.rank else (None, [peer])
+        self._links.merge(frame, parent, children, PAIR_TAG)
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
         options = dist.AllreduceOptions()
-        options.reduceOp, options.timeout = _OPS[op], _FOREVER
-        self._gloo.allreduce([tensor], options).wait()
+        options.reduceOp, options.timeout = _OPS[op], FOREVER
+        self._links.group.allreduce([tensor], options).wait()
 
     def broadcast(self, tensor: torch.Tensor, src: int) -> None:
         size = self.topology.world_size
         parent, children = _tree((self.topology.rank - src) % size, size)
         if parent is not None:
-            self._exchange(self._gloo.recv, tensor, (parent + src) % size)
+            self._links.transfer([((parent + src) % size, tensor)], [])
         for child in reversed(children):
-            self._exchange(self._gloo.send, tensor, (child + src) % size)
+            self._links.transfer([], [((child + src) % size, tensor)])
 
     def all_gather(self, tensors: Sequence[torch.Tensor]) -> None:
         self.all_to_all(tensors, [tensors[self.topology.rank]] * len(tensors), 0)
@@ -95,45 +78,22 @@ class GlooModel(ComputationModel):
         rank, size = self.topology.rank, self.topology.world_size
         # Each rank starts with its neighbour, so that they do not all send to one at once.
         peers = [(rank + step) % size for step in range(1, size)]
-        receives = [self._start(self._gloo.recv, outputs[peer], peer) for peer in peers if outputs[peer].numel()]
-        sends = [self._start(self._gloo.send, inputs[peer], peer) for peer in peers if inputs[peer].numel()]
-        self._finish(receives + sends, max(tensor.nbytes for tensor in (*outputs, *inputs)))
+        incoming = [(peer, outputs[peer]) for peer in peers if outputs[peer].numel()]
+        self._links.transfer(incoming, [(peer, inputs[peer]) for peer in peers if inputs[peer].numel()])
 
     def send(self, tensor: torch.Tensor, dst: int) -> None:
-        self._exchange(self._gloo.send, tensor, dst, _PAIR_TAG)
+        self._links.transfer([], [(dst, tensor)], PAIR_TAG)
 
     def recv(self, tensor: torch.Tensor, src: int) -> None:
-        self._exchange(self._gloo.recv, tensor, src, _PAIR_TAG)
-
-    def _exchange(self, start: Any, tensor: torch.Tensor, peer: int, tag: int = _COLLECTIVE_TAG) -> None:
-        self._finish([self._start(start, tensor, peer, tag)], tensor.nbytes)
-
-    def _start(self, start: Any, tensor: torch.Tensor, peer: int, tag: int = _COLLECTIVE_TAG) -> tuple[int, Any]:
-        try:
-            return peer, start([tensor], peer, tag)
-        except RuntimeError as error:
-            raise PeerLost(peer) from error
-
-    def _finish(self, works: list[tuple[int, Any]], largest: int) -> None:
-        # When a connection closes, gloo wakes the transfers that have not begun, but never one that is half done.
-        # Handing a wait over would double a small transfer's latency.
-        if largest > _WHOLE_BYTES:
-            self._waiter.run(functools.partial(_wait, works, _FOREVER))
-        else:
-            _wait(works, self._last_resort)
+        self._links.transfer([(src, tensor)], [], PAIR_TAG)
 
     def set_timeout(self, seconds: float) -> None:
-        # For a small transfer that a cut link has split all the same. The watchdog acts first, and names the rank.
-        self._last_resort = _duration(seconds + _WATCHDOG_SECONDS)
+        # The watchdog acts first, and names the rank.
+        self._links.last_resort = _duration(seconds + _WATCHDOG_SECONDS)
 
     def interrupt(self) -> None:
-        """A receive that times out makes gloo close all its connections, which wakes its waits. `abort` does not."""
         super().interrupt()
-        self._waiter.release()
-        for peer in range(self.topology.world_size):
-            if peer != self.topology.rank and (gloo := self._gloo):
-                with contextlib.suppress(RuntimeError):
-                    gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        self._links.cut()
 
     def post_note(self, note: bytes) -> None:
         self._store.set(f"note/{self.topology.rank}", note)  # type: ignore[arg-type]
@@ -156,10 +116,8 @@ class GlooModel(ComputationModel):
     def close(self, failed: bool) -> None:
         if self._give_up_default_group():
             dist.destroy_process_group()
-        # gloo's destructor resets the connections, which would discard what a slower peer has yet to receive.
         self.interrupt()
-        self._waiter.close()
-        self._gloo = None
+        self._links.close()
 
     def _give_up_default_group(self) -> bool:
         """Whether torch's default group is the one that this model made. It says so once."""
@@ -254,15 +212,7 @@ class NcclModel(GlooModel):
 
 @functools.lru_cache(16)
 def _duration(seconds: float) -> timedelta:
-    return timedelta(seconds=min(seconds, _FOREVER.total_seconds()))
-
-
-def _wait(works: list[tuple[int, Any]], timeout: timedelta) -> None:
-    for peer, work in works:
-        try:
-            work.wait(timeout)
-        except RuntimeError as error:
-            raise PeerLost(peer) from error
+    return timedelta(seconds=min(seconds, FOREVER.total_seconds()))
 
 
 def _tree(rank: int, size: int) -> tuple[int | None, list[int]]:

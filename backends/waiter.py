@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 _JOIN_SECONDS = 0.2
+_LOOK_SECONDS = 0.25
 
 
 class Waiter:
@@ -15,13 +16,20 @@ class Waiter:
         self._outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def run(self, wait: Callable[[], None]) -> None:
-        """Call `wait`, and return when it does or when `release` is called."""
+    def run(self, wait: Callable[[], None], look: Callable[[], None] = lambda: None) -> None:
+        """Call `wait`, and return when it does. `release` ends the wait, and so may `look`, by raising meanwhile."""
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="compmodel-waiter", daemon=True)
             self._thread.start()
         self._waits.put(wait)
-        if error := self._outcomes.get():
+        while True:
+            try:
+                error = self._outcomes.get(timeout=_LOOK_SECONDS)
+                break
+            except queue.Empty:
+                pass
+            look()
+        if error:
             raise error
 
     def release(self) -> None:

@@ -120,6 +120,15 @@ class ComputationModel(ABC):
         """Receive what `send` sent."""
         self.send(tensor, src)
 
+    def merge_frame_with(self, frame: torch.Tensor, peer: int) -> None:
+        """As `merge_frame`, with one `peer`. Every `cm.send` and `cm.recv` opens with this."""
+        if peer < self.topology.rank:
+            self.send(frame, peer)
+            self.recv(frame, peer)
+        else:
+            self.recv(theirs := torch.empty_like(frame), peer)
+            self.send(torch.maximum(frame, theirs, out=frame), peer)
+
     def subgroup(self, ranks: Sequence[int]) -> "ComputationModel | None":
         """A model of the sorted `ranks`, or `None` on other ranks. Called on every rank."""
         raise NotSupportedError(f"{type(self).__name__} has no subgroups. Make the call on all ranks.")

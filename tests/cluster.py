@@ -36,8 +36,8 @@ class Cluster:
             write_script(folder, "hosts: files\npasswd: files\ngroup: files\n", "nsswitch.conf"),
         ]
 
-    def ip(self, node, command):
-        run(["ip", "-n", self.names[node], *command.split()])
+    def ip(self, node, command, program="ip"):
+        run([program, "-n", self.names[node], *command.split()])
 
     def on(self, node, command, host_name=None, shm_options="size=64m"):
         """`command`, made to run on a node."""
@@ -49,7 +49,9 @@ class Cluster:
         agents = []
         for node, count in enumerate(counts):
             job = ["--nnodes=2", f"--node-rank={node}", f"--nproc-per-node={count}", f"--master-addr={ADDRESSES[0]}"]
-            agent = [sys.executable, "-m", "torch.distributed.run", *job, script]
+            # A node cannot see another's processes, unless it is to pass for the same host.
+            alone = [] if host_names[node] else ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+            agent = [*alone, sys.executable, "-m", "torch.distributed.run", *job, script]
             command = self.on(node, agent, host_names[node], shm_options[node])
             agents.append(self.stack.enter_context(started(command, ENVIRONMENT)))
         return agents

@@ -68,3 +68,23 @@ def test_a_cut_link_ends_in_an_error_by_the_timeout(cluster, tmp_path):
     for node, agent in enumerate(agents):
         report = next(line for line in agent.stdout if line.startswith("report"))
         assert report.startswith(f"report True rank {1 - node} did not arrive within 2 s")
+
+
+def test_a_death_in_the_middle_of_a_transfer_is_named_without_waiting_for_the_timeout(cluster, tmp_path):
+    script = """
+        import os, signal, threading, torch, compmodel as cm
+
+        value = torch.ones(30_000_000)
+        cm.barrier()
+        if cm.get_rank() == 1:
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        try:
+            cm.broadcast(value, src=1)
+        except cm.PeerError as error:
+            print("report", error, flush=True)
+    """
+    # On so slow a link, the first step is still under way.
+    cluster.ip(1, "qdisc add dev eth0 root tbf rate 20mbit burst 64kb latency 50ms", program="tc")
+    survivor, _ = cluster.torchrun(write_script(tmp_path, script), (1, 1))
+    report = next(line for line in survivor.stdout if line.startswith("report"))
+    assert report.startswith("report rank 1 died, or has exited")

@@ -1,6 +1,6 @@
 """Two ranks as a model of their own, so that `send` and `recv` are a broadcast in a group of two."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -25,14 +25,14 @@ class PairModel(ComputationModel):
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
         """Only frames are reduced in a pair, so `op` is always `max`."""
-        theirs = torch.empty_like(tensor) if self.topology.rank == 0 else tensor
-        self.broadcast(theirs, 1)
-        torch.maximum(tensor, theirs, out=tensor)
-        self.broadcast(tensor, 0)
+        self._with_peer(self._parent.merge_frame_with, tensor)
 
     def broadcast(self, tensor: torch.Tensor, src: int) -> None:
+        self._with_peer(self._parent.send if src == self.topology.rank else self._parent.recv, tensor)
+
+    def _with_peer(self, primitive: Callable[[torch.Tensor, int], None], tensor: torch.Tensor) -> None:
         try:
-            (self._parent.send if src == self.topology.rank else self._parent.recv)(tensor, self._peer)
+            primitive(tensor, self._peer)
         except PeerLost as error:
             raise PeerLost(1 - self.topology.rank) from error
 
