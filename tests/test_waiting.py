@@ -1,6 +1,8 @@
 """Ranks that are slow, late or finished. The processes live on, so these share the pools."""
 
 import errno
+import functools
+import itertools
 import logging.handlers
 import os
 import re
@@ -15,6 +17,7 @@ from support import BACKEND, leftovers
 
 import compmodel as cm
 from compmodel import limits
+from compmodel.collectives.background import Background
 
 # Horovod cannot pass notes, so with shared memory off it cannot tell which of several ranks it is waiting for.
 BLAMED = "(one of )?ranks? .*1" if BACKEND == "horovod" else "rank 1"
@@ -141,6 +144,32 @@ def test_finalize_does_not_wait_for_an_async_call(pair, tmp_path):
         assert isinstance(future.exception(0), cm.PeerError)
 
     pair.run(check, timeout=30)
+
+
+def test_ctrl_c_on_any_line_that_queues_an_async_call_leaves_the_queue_working():
+    def interrupt_after(lines):
+        def trace(frame, event, argument):
+            if event == "line" and frame.f_code.co_name == "submit" and next(lines, None) is None:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    for count in itertools.count():
+        background, done, previous = Background(), [], sys.gettrace()
+        time.sleep(0.01)
+        sys.settrace(interrupt_after(iter(range(count))))
+        try:
+            background.submit(functools.partial(done.append, "ran"))
+            break
+        except KeyboardInterrupt:
+            queued = len(background.pending)
+        finally:
+            sys.settrace(previous)
+            background.drain()
+            assert background.stop(5)
+        assert done == ["ran"] * queued
+    assert count > 3 and done == ["ran"]
 
 
 def test_ctrl_c_ends_a_wait(pair, tmp_path):

@@ -1,5 +1,6 @@
 """The thread on which a group's async calls run, in the order that they were made."""
 
+import collections
 import queue
 import threading
 from collections.abc import Callable
@@ -13,8 +14,10 @@ class Background:
     """Not a `ThreadPoolExecutor`: Python joins those before `atexit`, so a waiting call would delay an exit."""
 
     def __init__(self) -> None:
-        self.pending = 0
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self.pending: collections.deque[tuple[Callable[[], Any], Future[Any]]] = collections.deque()
+        """The jobs that have not ended. One step adds a job, so Ctrl-C cannot leave it half added."""
+        self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        """Wakes the thread, and says whether it is to go on afterwards."""
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._serve, name="compmodel-async", daemon=True)
         self._thread.start()
@@ -35,9 +38,8 @@ class Background:
 
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()  # The other ranks count on the call, so it cannot be cancelled.
-        with self._changed:
-            self.pending += 1
-        self._jobs.put((in_callers_modes, future))
+        self.pending.append((in_callers_modes, future))
+        self._bell.put(True)
         return future
 
     def is_current_thread(self) -> bool:
@@ -46,32 +48,33 @@ class Background:
 
     def drain(self) -> None:
         """Wait until every job is done."""
+        self._bell.put(True)  # `submit` may have been interrupted before it rang.
         with self._changed:
             self._changed.wait_for(lambda: not self.pending)
 
     def stop(self, seconds: float) -> bool:
         """End the thread after its jobs, and say whether it ended within `seconds`."""
-        self._jobs.put(None)
+        self._bell.put(False)
         if not self.is_current_thread():
             self._thread.join(seconds)
         return not self._thread.is_alive()
 
     def _serve(self) -> None:
-        while self._serve_one():
-            pass
+        goes_on = True
+        while goes_on:
+            goes_on = self._bell.get()
+            while self.pending:
+                self._serve_one()
 
-    def _serve_one(self) -> bool:
-        if (item := self._jobs.get()) is None:
-            return False
-        job, future = item
+    def _serve_one(self) -> None:
+        job, future = self.pending[0]
         finish: Callable[[Any], None]
         try:
             finish, outcome = future.set_result, job()
         except BaseException as error:
             finish, outcome = future.set_exception, error
-        # Counted first, so that whoever sees the result also sees the group idle.
+        # Removed first, so that whoever sees the result also sees the group idle.
         with self._changed:
-            self.pending -= 1
+            self.pending.popleft()
             self._changed.notify_all()
         finish(outcome)
-        return True
