@@ -8,7 +8,6 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from compmodel import limits
@@ -23,8 +22,10 @@ _INSTALL = "Install it with: HOROVOD_WITH_PYTORCH=1 pip install --no-build-isola
 # Seconds whose milliseconds still fit in an int32.
 _LONGEST_WAIT = 2_000_000
 _starts = itertools.count()
-# The handles of last frames, which hold their memory until they are synchronized.
-_farewells: list[int] = []
+# The handles of last frames, which hold their memory until they are synchronized, each with a view of its frame.
+# Dropping a tensor's last holder takes the interpreter lock. Horovod would do so as it shuts down, under a lock for
+# which the next group's farewell waits.
+_farewells: dict[int, torch.Tensor] = {}
 
 
 class HorovodModel(ComputationModel):
@@ -49,10 +50,9 @@ class HorovodModel(ComputationModel):
         self._set = hvd.global_process_set
         self._world_ranks: Sequence[int] = range(hvd.size())
         self._start = next(_starts)
-        # The frame, and one cell more. A rank that has finalized puts its number there, counted from 1.
-        self._cells = torch.from_numpy(np.zeros(limits.FRAME_BYTES // 4 + 1, np.int32))
+        self._cells = _blank_cells()
         for handle in [handle for handle in _farewells if hvd.poll(handle)]:
-            _farewells.remove(handle)
+            del _farewells[handle]
             with contextlib.suppress(RuntimeError, ValueError):
                 hvd.synchronize(handle)
 
@@ -70,7 +70,7 @@ class HorovodModel(ComputationModel):
         if self.topology.rank not in ranks:
             return None
         model = self._copy_for(ranks)
-        model._set, model._world_ranks, model._cells = process_set, ranks, torch.from_numpy(self._cells.numpy().copy())
+        model._set, model._world_ranks, model._cells = process_set, ranks, _blank_cells()
         return model
 
     def _process_set(self, ranks: list[int]) -> Any:
@@ -116,12 +116,13 @@ class HorovodModel(ComputationModel):
             if rank != self.topology.rank:
                 output.copy_(part)
 
+    @torch.inference_mode(False)  # Horovod makes a result here, and resizes it on a thread that is not in that mode.
     def _begin(self, start: Any, name: str, *arguments: Any, **options: Any) -> Any:
         # Horovod pairs calls by their names, and may still hold one that an earlier job gave up.
         name = f"compmodel.{self._start}.{self._set.process_set_id}.{name}"
         try:
             return start(*arguments, name=name, process_set=self._set, **options)
-        except ValueError as error:  # How Horovod says that another rank has shut it down.
+        except (RuntimeError, ValueError) as error:  # Another rank is shutting Horovod down, or has done so.
             raise ConnectionError(str(error)) from None
 
     def _finish(self, start: Any, name: str, *arguments: Any, **options: Any) -> Any:
@@ -137,4 +138,11 @@ class HorovodModel(ComputationModel):
         if not self.interrupted:
             self._cells[-1] = self._world_ranks[self.topology.rank] + 1
             with contextlib.suppress(ConnectionError):
-                _farewells.append(self._begin(self._hvd.allreduce_async_, "frame", self._cells, op=self._hvd.Max))
+                view = self._cells[:]
+                _farewells[self._begin(self._hvd.allreduce_async_, "frame", self._cells, op=self._hvd.Max)] = view
+
+
+@torch.inference_mode(False)  # Later calls write to it outside that mode.
+def _blank_cells() -> torch.Tensor:
+    """The frame, and one cell more. A rank that has finalized puts its number there, counted from 1."""
+    return torch.zeros(limits.FRAME_BYTES // 4 + 1, dtype=torch.int32, device="cpu")

@@ -160,6 +160,23 @@ def test_horovod_waits_for_a_rank_that_is_later_than_its_own_limit(tmp_path):
 
 
 @pytest.mark.horovod
+def test_ranks_end_quietly_however_far_apart(tmp_path):
+    script = """
+        import contextlib, torch, compmodel as cm, horovod.torch as hvd
+
+        cm.new_group([0])
+        if cm.get_rank() == 0:
+            with contextlib.suppress(RuntimeError):
+                hvd.allreduce(torch.ones(1))  # Ends when the other rank has shut Horovod down.
+            cm.finalize()
+            print("finalized")
+    """
+    output = run([*horovodrun(2), write_script(tmp_path, script)])
+    assert "finalized" in output
+    assert "Traceback" not in output
+
+
+@pytest.mark.horovod
 def test_a_live_horovod_is_chosen_whatever_launched_it(tmp_path):
     script = "import compmodel as cm, horovod.torch as hvd\nhvd.init()\nprint('found', cm.backend(), cm.all_reduce(1))"
     assert "found horovod 1" in run([sys.executable, write_script(tmp_path, script)])

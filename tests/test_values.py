@@ -179,6 +179,7 @@ def test_a_ranks_own_contribution_is_the_object_it_passed(job):
     job.run(check)
 
 
+@pytest.mark.every_backend
 def test_calls_work_inside_inference_mode_and_then_outside(pair):
     def calls():
         for length in (3, 50000):
@@ -186,6 +187,7 @@ def test_calls_work_inside_inference_mode_and_then_outside(pair):
             assert cm.all_reduce(torch.ones(length, 2)[:, 0], inplace=True)[0] == 2
             assert cm.broadcast(torch.ones(length), inplace=True)[0] == 1
             assert len(cm.all_gather_cat(torch.ones(length))) == 2 * length
+            assert [part.sum() for part in cm.all_to_all([torch.ones(length)] * 2)] == [length] * 2
 
     def check():
         cm.finalize()
@@ -196,6 +198,7 @@ def test_calls_work_inside_inference_mode_and_then_outside(pair):
     pair.run(check)
 
 
+@pytest.mark.every_backend
 def test_a_default_device_does_not_move_what_arrives(pair):
     def check():
         small, large = torch.ones(3), torch.ones(50000)
