@@ -13,11 +13,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 
-from compmodel.errors import SetupError
+from compmodel.errors import SetupError, UsageError
 from compmodel.model import ComputationModel
 from compmodel.topology import Launch, Topology
 
@@ -68,6 +69,10 @@ class XlaModel(ComputationModel):
         if replicas > 1 and not _running_replicas():
             raise SetupError(
                 f"this process has {replicas} XLA devices, and one thread. Start it with torch_xla.launch."
+            )
+        if replicas > 1 and not _is_in_replica(sys._getframe()):  # torch-xla would take it for the first replica.
+            raise UsageError(
+                "XLA's replicas are threads here, and this thread is none of them. Call from the replica's own thread."
             )
         self._waiter = Waiter()
         self.ranks_are_threads = replicas > 1
@@ -173,8 +178,11 @@ def _start_runtime(topology: Topology) -> None:
 
 def _running_replicas() -> int:
     """How many threads are inside the function that `torch_xla.launch` runs for each replica."""
-    stacks = (traceback.walk_stack(frame) for frame in sys._current_frames().values())
-    return sum(any(frame.f_code.co_name == "_thread_fn" for frame, _ in stack) for stack in stacks)
+    return sum(map(_is_in_replica, sys._current_frames().values()))
+
+
+def _is_in_replica(innermost: FrameType) -> bool:
+    return any(frame.f_code.co_name == "_thread_fn" for frame, _ in traceback.walk_stack(innermost))
 
 
 def _call(index: int, rank_main: Callable[[], None]) -> None:

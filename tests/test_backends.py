@@ -1,6 +1,7 @@
 """Each real backend: the conformance suite, its own launcher, and what is particular to it."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -194,6 +195,16 @@ def test_horovods_own_calls_work_beside_dtypes_that_it_refuses(pair):
             assert hvd.synchronize(handle) == 2
 
     pair.run(check)
+
+
+@pytest.mark.xla
+def test_a_thread_that_is_no_replica_is_refused(pair):
+    def check():
+        with ThreadPoolExecutor() as helper, pytest.raises(cm.UsageError, match="this thread is none of them"):
+            helper.submit(cm.all_reduce, 10).result()
+        return cm.all_reduce(1)
+
+    assert pair.run(check, timeout=30) == [2, 2]
 
 
 @pytest.mark.xla

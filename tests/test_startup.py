@@ -220,3 +220,37 @@ def test_without_timed_waits_the_backend_carries_the_data(pair):
         return total, cm.get_transport()
 
     assert pair.run(check) == [(2, "backend (this system's semaphores have no timed waits on rank 1)")] * 2
+
+
+ASKING_WORKERS = """
+    import sys, torch, torch.distributed as dist, compmodel as cm
+
+    class Places(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield f"{cm.get_rank()} of {cm.get_world_size()} has {list(cm.shard(range(4)))}"
+
+    def main(rank, address=None):
+        if address:
+            dist.init_process_group("gloo", init_method=address, rank=rank, world_size=2)
+            cm.get_rank()
+        else:
+            cm.barrier()
+        for place in torch.utils.data.DataLoader(Places(), None, num_workers=1, multiprocessing_context="spawn"):
+            print(f"rank {rank}'s worker: {place}")
+
+    if __name__ == "__main__":
+        if sys.argv[1] == "xla":
+            import torch_xla
+            torch_xla.launch(main)
+        else:
+            cm.get_rank()
+            torch.multiprocessing.spawn(main, (sys.argv[2],), nprocs=2)
+"""
+
+
+@pytest.mark.parametrize("start", ["process group", pytest.param("xla", marks=pytest.mark.xla)])
+def test_a_spawned_dataloader_worker_knows_its_rank_without_a_launcher(tmp_path, start):
+    script = write_script(tmp_path, ASKING_WORKERS)
+    output = run([sys.executable, script, start, (tmp_path / "store").as_uri()], {"CPU_NUM_DEVICES": "2"})
+    assert "rank 0's worker: 0 of 2 has [0, 1]" in output
+    assert "rank 1's worker: 1 of 2 has [2, 3]" in output

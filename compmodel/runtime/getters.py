@@ -6,7 +6,7 @@ import sys
 import torch
 
 from compmodel.errors import SetupError
-from compmodel.runtime import detection, registry
+from compmodel.runtime import detection, inheritance, registry
 from compmodel.runtime.session import active
 from compmodel.topology import Topology
 
@@ -14,7 +14,9 @@ from compmodel.topology import Topology
 def topology() -> Topology:
     """This rank's place, with `None` for what is not known yet."""
     session = active()
-    return session.model.topology if session else detection.detect().topology
+    if session:
+        return session.model.topology
+    return inheritance.inherited() or inheritance.bequeath(detection.detect().topology)
 
 
 def _known(field: str) -> int:

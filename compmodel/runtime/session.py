@@ -19,7 +19,7 @@ from compmodel.collectives.group import IN_FORKED_PROCESS, Group
 from compmodel.errors import SetupError, UsageError
 from compmodel.model import ComputationModel
 from compmodel.reporting import call_site
-from compmodel.runtime import detection, registry
+from compmodel.runtime import detection, inheritance, registry
 from compmodel.topology import Launch
 
 _LAUNCH_OPTIONS = ("rank", "world_size", "local_rank", "init_method")
@@ -184,6 +184,7 @@ def _end_with_this_task() -> None:
 def _publish(session: Session) -> None:
     holder = current if session.model.ranks_are_threads else _Current
     holder.session, holder.world = session, None if session.is_provisional else session.world
+    inheritance.bequeath(session.model.topology)
 
 
 @atexit.register
