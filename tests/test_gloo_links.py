@@ -38,9 +38,10 @@ PRIMITIVES = {
 
 def reset_on_close(peer):
     """As the kernel does to the connections of a process that dies with data unread."""
-    ends = {connection.laddr for connection in peer.net_connections()}
-    for connection in psutil.Process().net_connections():
-        if connection.raddr in ends:
+    connections = psutil.net_connections("tcp")
+    ends = {connection.laddr for connection in connections if connection.pid == peer.pid}
+    for connection in connections:
+        if connection.pid == os.getpid() and connection.raddr in ends:
             with socket.socket(fileno=os.dup(connection.fd)) as copy:
                 copy.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
