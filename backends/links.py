@@ -59,9 +59,10 @@ class Links:
             # gloo sends only once the receiver has said that it is ready, so that is said first. The answer cannot
             # overwrite the frame early, because the parent makes it from the frame.
             answer, question = _start(recv, frame, parent, tag), _start(send, frame, parent, tag)
+            # The answer first: a closed connection wakes that wait, and an answer proves that the question has left.
             _wait(answer, self.last_resort)
             _wait(question, _WRITTEN)
-        for child in reversed(children):
+        for child in reversed(children):  # Each said that it was ready before it sent its frame.
             _wait(_start(send, frame, child, tag), _WRITTEN)
 
     def transfer(self, incoming: Sequence[Parcel], outgoing: Iterable[Parcel], tag: int = COLLECTIVE_TAG) -> None:

@@ -15,7 +15,7 @@ _KEY = "compmodel place"
 class _Bequest(threading.local):
     """The place of the thread that starts the child, as ranks may be threads. The class's is for other threads."""
 
-    place = ALONE
+    place: Topology
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A plain tuple, so that no other child has to import compmodel.
