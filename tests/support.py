@@ -8,7 +8,10 @@ import textwrap
 from pathlib import Path
 
 import psutil
+import pytest
+import torch
 
+import compmodel as cm
 from compmodel import limits
 
 BACKEND = os.environ.get("COMPMODEL_TEST_BACKEND", "gloo")
@@ -32,6 +35,23 @@ def shrink_limits():
 
 def restore_limits():
     vars(limits).update(_USUAL)
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def gpu_ranks(rank_pools, size, backend, shared_memory=True):
+    """Live ranks on this machine's GPUs, however few those are."""
+    ranks = rank_pools(size, backend)
+    ranks.run(_let_nccl_share_a_gpu)
+    ranks.restart(shared_memory, timeout=60)
+    return ranks
+
+
+def _let_nccl_share_a_gpu():
+    """NCCL refuses two ranks on one GPU of one host. Told that their hosts differ, it joins them by sockets."""
+    if torch.cuda.device_count() < cm.get_world_size():
+        os.environ |= {"NCCL_HOSTID": f"host-{cm.get_rank()}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def torchrun(nproc, *options):

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from exact import assert_exact
+from support import gpu_ranks, needs_gpu
 
 import compmodel as cm
 from compmodel import limits
@@ -128,38 +129,34 @@ def test_a_stuck_communicator_holds_up_neither_the_others_nor_the_exit(monkeypat
     assert (healthy.abort.call_count, healthy.shutdown.call_count) == (1, 0)
 
 
-def needs_gpus(count):
-    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} CUDA devices")
-
-
 @pytest.mark.cuda
-@needs_gpus(1)
+@needs_gpu
 def test_cuda_tensors_on_gloo_where_ranks_may_share_a_gpu(trio):
     trio.run(lambda: use_every_call(cm.device()))
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("size", [pytest.param(1, marks=needs_gpus(1)), pytest.param(2, marks=needs_gpus(2))])
+@needs_gpu
+@pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_nccl(rank_pools, size, shared_memory):
     def check():
-        assert cm.device() == torch.device("cuda", cm.get_rank())
+        own = cm.get_rank() % torch.cuda.device_count()
+        assert cm.device() == torch.device("cuda", own)
         use_every_call(cm.device())
         contexts = [gpu for gpu in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(gpu)]
-        assert contexts == [cm.get_rank()]
+        assert contexts == [own]
         tensor = torch.ones(100000, device=cm.device())
         torch.cuda.set_sync_debug_mode("error")
         cm.all_gather({"host": 1, "device": tensor})
         cm.all_reduce(tensor)
         torch.cuda.set_sync_debug_mode("default")
 
-    ranks = rank_pools(size, "nccl")
-    ranks.restart(shared_memory)
-    ranks.run(check)
+    gpu_ranks(rank_pools, size, "nccl", shared_memory).run(check)
 
 
 @pytest.mark.cuda
-@needs_gpus(1)
+@needs_gpu
 def test_nccls_primitives_on_one_gpu(rank_pools):
     """A lone rank's collectives never reach the backend, so these are called directly."""
 
@@ -180,9 +177,8 @@ def test_nccls_primitives_on_one_gpu(rank_pools):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(
-    "backend", [pytest.param("gloo", marks=needs_gpus(1)), pytest.param("nccl", marks=needs_gpus(2))]
-)
+@needs_gpu
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_torchs_sync_bn_beside_a_parameter_that_one_rank_leaves_out(rank_pools, backend):
     class Model(torch.nn.Module):
         def __init__(self):
@@ -199,12 +195,10 @@ def test_torchs_sync_bn_beside_a_parameter_that_one_rank_leaves_out(rank_pools, 
             model(torch.randn(5, 4, device=cm.device())).square().sum().backward()
         cm.assert_same([parameter.grad for parameter in model.parameters()])
 
-    ranks = rank_pools(2, backend)
-    ranks.restart(timeout=60)
-    ranks.run(check)
+    gpu_ranks(rank_pools, 2, backend).run(check)
 
 
 @pytest.mark.cuda
-@needs_gpus(2)
-def test_nccl_conforms():
-    check_backend("nccl", 2)
+@needs_gpu
+def test_nccl_conforms(rank_pools):
+    gpu_ranks(rank_pools, 2, "nccl").run(check_backend, "nccl")
