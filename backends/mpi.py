@@ -13,7 +13,7 @@ import torch
 from compmodel.errors import CollectiveTimeout, SetupError
 from compmodel.model import ComputationModel
 from compmodel.topology import Launch
-from compmodel.wire.memory import bytes_of
+from compmodel.wire.buffers.memory import bytes_of
 
 from .alarm import joining_within
 from .mailbox import Mailbox

@@ -44,13 +44,12 @@ from compmodel.runtime.registry import available_backends, register_backend
 from compmodel.runtime.session import finalize, initialize
 from compmodel.runtime.spawn import Parallel, spawn
 from compmodel.topology import Launch, Topology
-from compmodel.training.auto import auto_model, auto_optim, no_sync
-from compmodel.training.loaders import Loader, auto_dataloader
+from compmodel.training.control.one_rank import one_rank_first, one_rank_only
+from compmodel.training.control.stop import StopSignal
+from compmodel.training.data import Loader, auto_dataloader, shard
+from compmodel.training.gradients import auto_model, auto_optim, no_sync
 from compmodel.training.modules import unwrap
-from compmodel.training.shares import shard
 from compmodel.training.state import broadcast_optimizer_state, broadcast_parameters
-from compmodel.training.stop import StopSignal
-from compmodel.training.turns import one_rank_first, one_rank_only
 from compmodel.wire.guard import allow, allow_pickle
 
 __version__ = "0.1.0"

@@ -19,11 +19,12 @@ import torch
 from typing_extensions import Unpack
 
 from compmodel.collectives import broadcast as _broadcast
-from compmodel.collectives import concat, deal, overwrite, same
+from compmodel.collectives import concat, deal, overwrite
 from compmodel.collectives import gather as _gather
 from compmodel.collectives import reduce as _reduce
 from compmodel.collectives.channel import Channel
 from compmodel.collectives.group import Group
+from compmodel.collectives.ops import assert_same as same
 from compmodel.errors import NotSupportedError
 from compmodel.model import ComputationModel
 from compmodel.runtime.session import current, joined

@@ -25,8 +25,8 @@ from compmodel.errors import SetupError
 from compmodel.model import SerialModel
 from compmodel.runtime import detection, getters, registry, session
 from compmodel.runtime.spawn import spawn
-from compmodel.training.auto import auto_model, auto_optim
-from compmodel.training.loaders import auto_dataloader
+from compmodel.training.data import auto_dataloader
+from compmodel.training.gradients import auto_model, auto_optim
 from compmodel.training.state import broadcast_optimizer_state
 
 try:

@@ -13,9 +13,10 @@ from typing_extensions import Self
 from compmodel import limits
 from compmodel.errors import NotSupportedError, SetupError
 from compmodel.topology import ALONE, Launch, Topology
-from compmodel.wire import placeholders, rows
+from compmodel.wire import rows
+from compmodel.wire.buffers import placeholders
+from compmodel.wire.buffers.memory import CPU
 from compmodel.wire.frames import LEAST
-from compmodel.wire.memory import CPU
 
 _HEADER_CELLS = 512
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))

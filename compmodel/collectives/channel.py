@@ -16,12 +16,12 @@ from compmodel.collectives.reports import Report, error_from, error_from_values
 from compmodel.errors import PeerError, UnsupportedValueError
 from compmodel.model import ComputationModel
 from compmodel.reporting import call_site
-from compmodel.tensors.pairing import Disagreement
 from compmodel.transport.base import Transport
 from compmodel.transport.lane import Lane
-from compmodel.wire.encoder import Encoder
+from compmodel.tree.pairing import Disagreement
+from compmodel.wire.encode.encoder import Encoder
+from compmodel.wire.encode.refusals import too_deep
 from compmodel.wire.messages import Message
-from compmodel.wire.refusals import too_deep
 
 _REFUSING, _REPORTING = digest("refusing"), digest("reporting")
 

@@ -6,8 +6,8 @@ from typing import Any
 from compmodel.collectives.channel import Channel
 from compmodel.collectives.folds import Weights, counted, fold_leaves
 from compmodel.collectives.layouts import Stub
-from compmodel.tensors.pairing import Disagreement, describe_node
-from compmodel.tensors.tree import Path
+from compmodel.tree.pairing import Disagreement, describe_node
+from compmodel.tree.walker import Path
 
 SKIP = "Give every rank the same entries, or pass missing='skip' to reduce each over the ranks that have it."
 

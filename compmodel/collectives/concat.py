@@ -9,9 +9,9 @@ from compmodel import limits
 from compmodel.collectives.channel import Channel
 from compmodel.collectives.gather import all_gather
 from compmodel.tensors.padding import pad_to
-from compmodel.tensors.pairing import Disagreement, Pairing, combine, describe_node
-from compmodel.tensors.tree import Path
-from compmodel.wire.memory import CPU, allocate
+from compmodel.tree.pairing import Disagreement, Pairing, combine, describe_node
+from compmodel.tree.walker import Path
+from compmodel.wire.buffers.memory import CPU, allocate
 
 
 def all_gather_cat(channel: Channel, value: Any, device: torch.device | None) -> Any:

@@ -12,11 +12,11 @@ import torch
 
 from compmodel.collectives.channel import Channel
 from compmodel.collectives.deliveries import NO_LOAD, Delivery, Load, decoded, lanes, outgoing
-from compmodel.tensors.pairing import describe_node
 from compmodel.transport import bulk
+from compmodel.tree.pairing import describe_node
+from compmodel.wire.buffers.streams import Stream
 from compmodel.wire.copies import moved
 from compmodel.wire.messages import TENSOR, Message
-from compmodel.wire.streams import Stream
 
 # The longest message that is not inline, the largest load, and whether a load has tensors for the device's lane.
 _HEADER = struct.Struct("<QQ?")

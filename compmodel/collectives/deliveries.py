@@ -9,13 +9,13 @@ from compmodel.collectives.channel import Channel
 from compmodel.errors import UnsupportedValueError
 from compmodel.transport import bulk
 from compmodel.transport.lane import Lane
-from compmodel.wire.decoder import assemble, decode
+from compmodel.wire.buffers.manifest import Entry
+from compmodel.wire.buffers.streams import Stream, fill
+from compmodel.wire.decode.allocation import land
+from compmodel.wire.decode.decoder import assemble, decode
+from compmodel.wire.encode.refusals import refusal_to_rebuild
 from compmodel.wire.garbage import uncollected
-from compmodel.wire.landing import land
-from compmodel.wire.manifest import Entry
 from compmodel.wire.messages import Message, Parcel, is_inline
-from compmodel.wire.refusals import refusal_to_rebuild
-from compmodel.wire.streams import Stream, fill
 
 
 class Load:

@@ -16,11 +16,11 @@ from compmodel.collectives.layouts import Dense
 from compmodel.collectives.writing import mark_written, overlap
 from compmodel.tensors.casting import cast_array
 from compmodel.transport import bulk
-from compmodel.wire.dtypes import WIDE_UNSIGNED, DType
+from compmodel.wire.buffers.dtypes import WIDE_UNSIGNED, DType
+from compmodel.wire.buffers.memory import CPU, allocate, bytes_at, bytes_of, copy_into
+from compmodel.wire.buffers.streams import Stream, fill, joined
 from compmodel.wire.garbage import uncollected
-from compmodel.wire.memory import CPU, allocate, bytes_at, bytes_of, copy_into
 from compmodel.wire.messages import Message
-from compmodel.wire.streams import Stream, fill, joined
 
 
 class Task(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from compmodel.wire.dtypes import NUMPY_TWINS, DType
-from compmodel.wire.memory import tensor_over
-from compmodel.wire.streams import Span
+from compmodel.wire.buffers.dtypes import NUMPY_TWINS, DType
+from compmodel.wire.buffers.memory import tensor_over
+from compmodel.wire.buffers.streams import Span
 
 # numpy and torch give these the same names, and both let NaN win a minimum or maximum.
 _KERNELS = {

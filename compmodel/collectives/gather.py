@@ -11,7 +11,7 @@ from compmodel.collectives.deliveries import NO_LOAD, Delivery, decoded, outgoin
 from compmodel.collectives.gradients import link
 from compmodel.errors import UnsupportedValueError
 from compmodel.wire.copies import moved
-from compmodel.wire.decoder import assemble
+from compmodel.wire.decode.decoder import assemble
 from compmodel.wire.messages import TENSOR, Parcel, requires_grad
 
 

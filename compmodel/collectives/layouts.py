@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch.nn import Parameter
 
+from compmodel import tree
 from compmodel.collectives.calls import digest
-from compmodel.tensors import tree
-from compmodel.tensors.tree import Path, Structure
-from compmodel.wire.dtypes import QUANTIZED, DType
+from compmodel.tree.walker import Path, Structure
+from compmodel.wire.buffers.dtypes import QUANTIZED, DType
+from compmodel.wire.buffers.placeholders import check_size
 from compmodel.wire.garbage import uncollected
-from compmodel.wire.placeholders import check_size
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 # Fewer leaves are unlikely to set off a garbage collection.

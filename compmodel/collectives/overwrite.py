@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from compmodel import limits
+from compmodel import limits, tree
 from compmodel.collectives.broadcast import broadcast
 from compmodel.collectives.calls import digest
 from compmodel.collectives.channel import Channel
@@ -13,13 +13,12 @@ from compmodel.collectives.deliveries import lanes
 from compmodel.collectives.gather import all_gather
 from compmodel.collectives.layouts import Layout, Stub, survey
 from compmodel.collectives.writing import check_writable, mark_written
-from compmodel.tensors import tree
-from compmodel.tensors.pairing import Disagreement, Pairing, combine
-from compmodel.tensors.tree import Path
 from compmodel.transport import bulk
-from compmodel.wire.memory import address_of
-from compmodel.wire.pickler import view_identity
-from compmodel.wire.streams import Stream, fill, joined
+from compmodel.tree.pairing import Disagreement, Pairing, combine
+from compmodel.tree.walker import Path
+from compmodel.wire.buffers.memory import address_of
+from compmodel.wire.buffers.streams import Stream, fill, joined
+from compmodel.wire.encode.pickler import view_identity
 
 _SAME_LAYOUT = "inplace=True needs the same structure, shapes and dtypes on every rank. Without it, nothing need agree."
 _key = lru_cache(64)(digest)

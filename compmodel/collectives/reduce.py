@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from compmodel import tree
 from compmodel.collectives.calls import Call, digest
 from compmodel.collectives.channel import Channel
 from compmodel.collectives.columns import fold_column
@@ -21,8 +22,7 @@ from compmodel.collectives.reduce_by_key import reduce_by_function, reduce_outli
 from compmodel.collectives.writing import check_writable
 from compmodel.errors import UnsupportedValueError
 from compmodel.reporting import name_path, name_type
-from compmodel.tensors import tree
-from compmodel.tensors.pairing import Disagreement
+from compmodel.tree.pairing import Disagreement
 from compmodel.wire.messages import Message
 
 _NUMBERS = (numbers.Number, np.bool_, datetime.timedelta, type(None))

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from compmodel import tree
 from compmodel.collectives.channel import Channel
 from compmodel.collectives.columns import SKIP, disagreement, fold_column, present
 from compmodel.collectives.dense import DensePlan, Task
 from compmodel.collectives.folds import dtypes_for
 from compmodel.collectives.gather import all_gather
 from compmodel.collectives.layouts import Dense, Layout, Stub
-from compmodel.tensors import tree
 from compmodel.tensors.casting import cast_array
-from compmodel.tensors.pairing import Disagreement, Pairing, combine
-from compmodel.tensors.tree import Path
+from compmodel.tree.pairing import Disagreement, Pairing, combine
+from compmodel.tree.walker import Path
+from compmodel.wire.buffers.memory import CPU
 from compmodel.wire.copies import snapshot
-from compmodel.wire.memory import CPU
 
 _ALIKE = "A reduction needs one shape and dtype on every rank. To join different lengths, use all_gather_cat."
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from compmodel.errors import Error, MismatchError, UnsupportedValueError
 from compmodel.reporting import name_ranks, rank_table
-from compmodel.tensors.pairing import Disagreement
+from compmodel.tree.pairing import Disagreement
 
 
 class Report(NamedTuple):

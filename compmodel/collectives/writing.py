@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 
 from compmodel.collectives.layouts import Layout
 from compmodel.reporting import name_path, name_type
-from compmodel.wire.memory import address_of
+from compmodel.wire.buffers.memory import address_of
 
 
 def check_writable(layout: Layout, leaves: Sequence[Any]) -> None:

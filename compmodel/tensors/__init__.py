@@ -13,7 +13,7 @@ from compmodel.tensors.ragged import (
     padded_to_packed,
     tile_to_packed,
 )
-from compmodel.wire.dtypes import types_guard
+from compmodel.wire.buffers.dtypes import types_guard
 
 __all__ = [
     "cast",

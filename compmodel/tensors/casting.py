@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from compmodel.tensors.tree import map_leaves
-from compmodel.wire.dtypes import NUMPY_TWINS, QUANTIZED, TENSOR_TYPES, TORCH_DTYPES, DType
+from compmodel.tree.walker import map_leaves
+from compmodel.wire.buffers.dtypes import NUMPY_TWINS, QUANTIZED, TENSOR_TYPES, TORCH_DTYPES, DType
 
 _CAFFE2_NUMBERS = {
     1: "float32",

@@ -16,8 +16,8 @@ import torch
 
 from compmodel import limits
 from compmodel.reporting import name_type
-from compmodel.wire.dtypes import TENSOR_TYPE_NAMES, types_guard
-from compmodel.wire.placeholders import describe_buffer, read_buffer
+from compmodel.wire.buffers.dtypes import TENSOR_TYPE_NAMES, types_guard
+from compmodel.wire.buffers.placeholders import describe_buffer, read_buffer
 
 MAX_VALUES = 1 << 25
 MAX_LENGTH = 1 << 30

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from compmodel.wire.dtypes import WIDE_UNSIGNED
+from compmodel.wire.buffers.dtypes import WIDE_UNSIGNED
 
 Integers: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 

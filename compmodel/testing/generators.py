@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from compmodel.tensors.casting import torch_dtype
-from compmodel.wire.dtypes import NUMPY_TWINS
+from compmodel.wire.buffers.dtypes import NUMPY_TWINS
 
 
 def manual_seed(seed: int) -> None:

@@ -9,8 +9,8 @@ from torch import nn
 from compmodel.api import all_reduce, assert_same, broadcast
 from compmodel.reporting import name_type
 from compmodel.runtime import getters
-from compmodel.tensors.tree import flatten
 from compmodel.training.modules import become, is_dense, move, named_tensors, put_tensor, unwrap
+from compmodel.tree.walker import flatten
 
 
 class _Blueprint(NamedTuple):

@@ -8,7 +8,7 @@ from compmodel import limits
 from compmodel.transport.base import Transport
 from compmodel.transport.lane import Targets
 from compmodel.transport.roll import Note, Roll
-from compmodel.wire.streams import Span
+from compmodel.wire.buffers.streams import Span
 
 
 class AloneTransport(Transport):

@@ -13,8 +13,8 @@ from compmodel.reporting import call_site
 from compmodel.transport import bulk
 from compmodel.transport.lane import Lane
 from compmodel.transport.roll import Note, Roll
+from compmodel.wire.buffers.streams import Stream
 from compmodel.wire.messages import Message
-from compmodel.wire.streams import Stream
 
 logger = logging.getLogger("compmodel")
 

@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 
 from compmodel.transport.lane import ALIGNMENT, Lane
+from compmodel.wire.buffers.streams import Span, Stream, unpack
 from compmodel.wire.garbage import uncollected
-from compmodel.wire.streams import Span, Stream, unpack
 
 
 class Fold(Protocol):

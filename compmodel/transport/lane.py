@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from compmodel.wire.streams import Span, pack
+from compmodel.wire.buffers.streams import Span, pack
 
 Targets = Sequence[Sequence[Span]] | None
 """For each sender, the spans that its bytes fill. With `None`, the step lends its own memory until the next step."""

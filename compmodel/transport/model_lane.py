@@ -8,8 +8,8 @@ import torch
 from compmodel import limits
 from compmodel.model import ComputationModel
 from compmodel.transport.lane import Lane, Targets, aligned_part
-from compmodel.wire.memory import CPU, tensor_over
-from compmodel.wire.streams import Span, unpack
+from compmodel.wire.buffers.memory import CPU, tensor_over
+from compmodel.wire.buffers.streams import Span, unpack
 
 _DEVICE_SUMMABLE = frozenset({torch.float32, torch.float64, torch.int32, torch.int64})
 # Links between devices are faster, so a step must be longer to be worth its launch. So must one in which all ranks

@@ -20,8 +20,8 @@ from compmodel.transport.base import Transport
 from compmodel.transport.lane import Targets, aligned_part
 from compmodel.transport.roll import Note, Roll
 from compmodel.transport.segment import NOTE_BYTES, SLOT_HEADER_BYTES, Segment
+from compmodel.wire.buffers.streams import Span, pack, unpack
 from compmodel.wire.messages import Message
-from compmodel.wire.streams import Span, pack, unpack
 
 # The call's key, the payload's length and the step. A small payload follows in the same cache line.
 _HEADER = struct.Struct("<8sQQ")

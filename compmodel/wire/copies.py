@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from compmodel.errors import UnsupportedValueError
-from compmodel.wire.decoder import assemble, decode
-from compmodel.wire.encoder import Encoder
-from compmodel.wire.manifest import UNTIED
+from compmodel.wire.buffers.manifest import UNTIED
+from compmodel.wire.decode.decoder import assemble, decode
+from compmodel.wire.encode.encoder import Encoder
 from compmodel.wire.messages import Parcel
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})

@@ -17,8 +17,8 @@ Between two parts may come a long string, which the skeleton then names by its n
 
 import struct
 
-from compmodel.wire.manifest import read_manifest
-from compmodel.wire.placeholders import NUMBER, PATH, TENSOR, TEXT
+from compmodel.wire.buffers.manifest import read_manifest
+from compmodel.wire.buffers.placeholders import NUMBER, PATH, TENSOR, TEXT
 
 __all__ = ["NUMBER", "PATH", "TENSOR", "TEXT"]
 

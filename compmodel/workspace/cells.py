@@ -9,7 +9,7 @@ import torch
 
 from compmodel.tensors.casting import cast_array, short_name, to_numpy
 from compmodel.tensors.shapes import matches
-from compmodel.wire.memory import CPU, copy_into
+from compmodel.wire.buffers.memory import CPU, copy_into
 
 Shape: TypeAlias = tuple[int | None, ...] | None
 

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from compmodel import tree
 from compmodel.collectives.calls import OPS
 from compmodel.reporting import call_site
-from compmodel.tensors import tree
 from compmodel.workspace.cells import Reference, as_tensor
 
 

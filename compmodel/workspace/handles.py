@@ -11,8 +11,8 @@ from torch.utils import dlpack
 from typing_extensions import Self
 
 from compmodel.tensors.casting import short_name, to_numpy, torch_dtype
-from compmodel.wire.memory import CPU
-from compmodel.wire.placeholders import describe_buffer, placeholder, read_buffer
+from compmodel.wire.buffers.memory import CPU
+from compmodel.wire.buffers.placeholders import describe_buffer, placeholder, read_buffer
 from compmodel.workspace.cells import Cell, Reference, Shape, as_tensor
 from compmodel.workspace.formulas import Formula
 from compmodel.workspace.scopes import scoped

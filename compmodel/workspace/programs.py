@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compmodel import tree
 from compmodel.collectives.group import Group
 from compmodel.reporting import name_path, name_type
-from compmodel.tensors import tree
 from compmodel.workspace.cells import Cell, Reference
 from compmodel.workspace.formulas import Formula, Operation, Reduction, is_node
 from compmodel.workspace.handles import Placeholder

@@ -13,7 +13,7 @@ from compmodel.collectives.folds import DenseFold, counted, dtypes_for
 from compmodel.collectives.group import Group
 from compmodel.runtime.session import joined
 from compmodel.tensors.casting import cast_array
-from compmodel.wire.memory import bytes_of
+from compmodel.wire.buffers.memory import bytes_of
 
 _TAG = "function"
 

@@ -1,0 +1,1 @@
+"""Deciding together: when to stop, and which rank goes first."""

@@ -1,0 +1,1 @@
+"""Tensors and arrays as bytes: their dtypes, descriptions and memory."""

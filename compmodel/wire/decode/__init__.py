@@ -1,0 +1,1 @@
+"""Allocates the buffers that a message announces, and rebuilds its value."""

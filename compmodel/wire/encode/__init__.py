@@ -1,0 +1,1 @@
+"""Turns a value into a skeleton and a list of buffers."""

@@ -1,0 +1,143 @@
+"""Turns a value into messages."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compmodel import limits
+from compmodel.wire.buffers.streams import joined
+from compmodel.wire.encode.long_text import TextPickler, holds_long_text
+from compmodel.wire.encode.pickler import Attachments, Pickler
+from compmodel.wire.encode.refusals import refusal_to_send
+from compmodel.wire.garbage import uncollected
+from compmodel.wire.messages import (
+    FLOAT,
+    INTEGER,
+    NUMBER,
+    PARCEL_HEADER,
+    PART,
+    PATH,
+    TENSOR,
+)
+from compmodel.wire.text import encode_text, split_text
+
+_LOCAL_PATH = type(Path())
+_PATH = bytes([PATH])
+# Clearing the pickler's memo takes as long as its largest value needed, so a large one gets a new pickler.
+_REUSED_UP_TO = 4 * limits.KIB
+# The pickler writes whenever it has this much.
+_PICKLE_FRAME = 64 * limits.KIB
+
+Emit = Callable[[bytes, list[Any]], object]
+
+
+class Encoder:
+    """Encodes one value at a time. It is kept between calls, because a pickler costs more than a small value."""
+
+    def __init__(self, part_bytes: int = limits.MIB) -> None:
+        self._part_bytes = part_bytes
+        self._renew()
+
+    def _renew(self) -> None:
+        self._pickler = Pickler(self._write)
+        self._chunks: list[Any] = []
+        self._emit: Emit | None = None
+        self._emit_error: BaseException | None = None
+        self._emitted: int | None = None  # How many buffers have left in parts, once a part has.
+        self._emitted_bytes = 0
+
+    def encode(self, value: Any, emit: Emit | None = None, inline: bool = True) -> tuple[bytes, Attachments | None]:
+        """The message for `value`, and its buffers. Raises `UnsupportedValueError`.
+
+        With `emit`, a long value leaves in parts while it is being encoded, each with the sources of its buffers.
+        That bounds the memory, and lets the receiver decode meanwhile. The last part is returned.
+        """
+        kind = type(value)
+        if kind is str:
+            if emit and len(value) > self._part_bytes:
+                return self._emit_text(value, emit), None
+            return encode_text(value), None
+        if kind is float:
+            return FLOAT.pack(NUMBER, b"f", value), None
+        if kind is int and -(1 << 63) <= value < 1 << 63:
+            return INTEGER.pack(NUMBER, b"i", value), None
+        if kind is _LOCAL_PATH:
+            return encode_text(str(value), _PATH), None
+
+        pickler, chunks = self._pickler, self._chunks
+        self._emit = emit
+        try:
+            if kind is not torch.Tensor or value.__dict__ or pickler.attach_tensor(value) is None:
+                if emit and holds_long_text(value):
+                    pickler = self._pickler = TextPickler(self._write, self._send_text)
+                    self._chunks.append(b"")
+                    self._relay(self._emit_chunks)  # An empty part, which says that a skeleton is to come.
+                uncollected(pickler.dump, value)
+            attachments = pickler.attachments
+            if attachments is None and self._emitted is None:
+                message = b"".join(chunks)
+            else:
+                message = self._parcel(TENSOR, chunks, inline)
+        except BaseException as error:
+            is_ours = isinstance(error, Exception) and error is not self._emit_error
+            self._renew()
+            if is_ours:
+                raise refusal_to_send(value, error) from None
+            raise
+        if len(message) > _REUSED_UP_TO or self._emitted is not None:
+            self._renew()
+        else:
+            pickler.clear_memo()
+            chunks.clear()
+            pickler.attachments = None
+        return message, attachments
+
+    def _emit_text(self, text: str, emit: Emit) -> bytes:
+        """Returns the last message, unsent."""
+        messages = split_text(text, self._part_bytes)
+        message = next(messages)
+        for following in messages:
+            emit(message, [])
+            message = following
+        return message
+
+    def _write(self, chunk: Any) -> None:
+        if type(chunk) is not bytes:
+            chunk = memoryview(chunk).cast("B") if type(chunk) is bytearray else chunk.raw()
+        self._chunks.append(chunk)
+        if len(chunk) >= _PICKLE_FRAME and self._emit and sum(map(len, self._chunks)) >= self._part_bytes // 4:
+            self._relay(self._emit_chunks)
+
+    def _send_text(self, text: str) -> None:
+        self._relay(lambda emit: emit(self._emit_text(text, emit), []))
+
+    def _relay(self, send: Callable[[Emit], object]) -> None:
+        """What sending raises comes back through the pickler, and must not be taken for the value's fault."""
+        assert self._emit is not None
+        try:
+            send(self._emit)
+        except BaseException as error:
+            self._emit_error = error
+            raise
+
+    def _emit_chunks(self, emit: Emit) -> None:
+        # Buffers are attached before the pickler writes their numbers, so none is used before its part.
+        *earlier, last = self._chunks
+        self._chunks.clear()
+        for start in range(0, len(last) or 1, self._part_bytes):
+            message = self._parcel(PART, [*earlier, memoryview(last)[start : start + self._part_bytes]], inline=True)
+            attachments = self._pickler.attachments or Attachments()
+            sources = attachments.sources[self._emitted :]
+            earlier, self._emitted, self._emitted_bytes = [], len(attachments.lines), attachments.nbytes
+            emit(message, sources)
+
+    def _parcel(self, kind: int, skeleton: list[Any], inline: bool) -> bytes:
+        attachments = self._pickler.attachments or Attachments()
+        nbytes = attachments.nbytes - self._emitted_bytes
+        inline = not nbytes or (inline and attachments.on_host and nbytes <= limits.INLINE_BYTES)
+        manifest = b"\n".join(attachments.lines[self._emitted :])
+        data = joined(attachments.sources[self._emitted :], nbytes) if inline else b""
+        header = PARCEL_HEADER.pack(kind, inline, attachments.requires_grad, len(manifest), sum(map(len, skeleton)))
+        return b"".join((header, manifest, *skeleton, data))
