@@ -1,5 +1,7 @@
 """The errors that compmodel raises."""
 
+from collections.abc import Iterable
+
 
 class Error(RuntimeError):
     """Base class of compmodel's errors."""
@@ -7,7 +9,16 @@ class Error(RuntimeError):
     __module__ = "compmodel"
 
 
-class MismatchError(Error):
+class RanksError(Error):
+    """An error that particular ranks have caused."""
+
+    def __init__(self, message: str = "", *, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(sorted(ranks))
+        """The global ranks that died, were late, or differed."""
+
+
+class MismatchError(RanksError):
     """The ranks disagree on a call or on the layout of its values. The group still works."""
 
     __module__ = "compmodel"
@@ -19,13 +30,13 @@ class UnsupportedValueError(Error, TypeError):
     __module__ = "compmodel"
 
 
-class PeerError(Error):
+class PeerError(RanksError):
     """Another rank died, raised, or has already finished."""
 
     __module__ = "compmodel"
 
 
-class CollectiveTimeout(Error, TimeoutError):
+class CollectiveTimeout(RanksError, TimeoutError):
     """A rank did not arrive in time. Later calls on the group fail at once."""
 
     __module__ = "compmodel"

@@ -72,6 +72,11 @@ class Group:
         transport = self._channels[None].transport
         return f"{transport.name} ({transport.reason})"
 
+    @property
+    def uses_shared_memory(self) -> bool:
+        """Whether the members' host data moves through shared memory."""
+        return self._channels[None].transport.name == "shared memory"
+
     def join(self, timeout: float) -> None:
         """Meet the other members, and choose a transport."""
         try:
