@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 from compmodel import limits
-from compmodel.errors import NotSupportedError, SetupError
+from compmodel.errors import NotSupportedError, PeerError, SetupError
 from compmodel.model import ComputationModel
 from compmodel.topology import Launch
 
-from .alarm import joining_within
-from .programs import find_program
+from .launching import find_program, joining_within
 
 _INSTALL = "Install it with: HOROVOD_WITH_PYTORCH=1 pip install --no-build-isolation horovod (see docs/backends.md)"
 # Seconds whose milliseconds still fit in an int32.
@@ -49,12 +48,15 @@ class HorovodModel(ComputationModel):
         self.topology = launch.confirmed("Horovod", hvd.rank(), hvd.size(), "horovodrun")
         self._set = hvd.global_process_set
         self._world_ranks: Sequence[int] = range(hvd.size())
-        self._start = next(_starts)
+        self._name, self._subgroups = f"compmodel.{next(_starts)}", itertools.count()
         self._cells = _blank_cells()
-        for handle in [handle for handle in _farewells if hvd.poll(handle)]:
+        self._collect_farewells()
+
+    def _collect_farewells(self) -> None:
+        for handle in [handle for handle in _farewells if self._hvd.poll(handle)]:
             del _farewells[handle]
             with contextlib.suppress(RuntimeError, ValueError):
-                hvd.synchronize(handle)
+                self._hvd.synchronize(handle)
 
     @classmethod
     def obstacle(cls, launch: Launch | None = None) -> str | None:
@@ -66,11 +68,13 @@ class HorovodModel(ComputationModel):
         return [find_program("horovodrun", _INSTALL), "--gloo", "-np", str(nproc), *hosts, *worker]
 
     def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
-        process_set = self._process_set(list(ranks))
+        self._collect_farewells()
+        process_set, number = self._process_set(list(ranks)), next(self._subgroups)
         if self.topology.rank not in ranks:
             return None
         model = self._copy_for(ranks)
         model._set, model._world_ranks, model._cells = process_set, ranks, _blank_cells()
+        model._name = f"{self._name}.{number}"
         return model
 
     def _process_set(self, ranks: list[int]) -> Any:
@@ -93,7 +97,7 @@ class HorovodModel(ComputationModel):
         self._cells[:-1] = frame
         self._finish(self._hvd.allreduce_async_, "frame", self._cells, op=self._hvd.Max)
         if finished := int(self._cells[-1]):
-            raise ConnectionError(f"rank {finished - 1} had already finished")
+            raise PeerError(f"rank {finished - 1} had already finished", ranks=[finished - 1])
         frame.copy_(self._cells[:-1])
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
@@ -118,8 +122,8 @@ class HorovodModel(ComputationModel):
 
     @torch.inference_mode(False)  # Horovod makes a result here, and resizes it on a thread that is not in that mode.
     def _begin(self, start: Any, name: str, *arguments: Any, **options: Any) -> Any:
-        # Horovod pairs calls by their names, and may still hold one that an earlier job gave up.
-        name = f"compmodel.{self._start}.{self._set.process_set_id}.{name}"
+        # Horovod pairs calls by their names, and groups of the same ranks have one process set.
+        name = f"{self._name}.{name}"
         try:
             return start(*arguments, name=name, process_set=self._set, **options)
         except (RuntimeError, ValueError) as error:  # Another rank is shutting Horovod down, or has done so.

@@ -7,6 +7,7 @@ import atexit
 import functools
 import importlib
 import importlib.util
+import math
 import os
 import sys
 import threading
@@ -20,13 +21,13 @@ import torch
 
 from compmodel.errors import SetupError, UsageError
 from compmodel.model import ComputationModel
-from compmodel.topology import Launch, Topology
-
-from .waiter import Waiter
+from compmodel.topology import Launch, Origin, Topology
+from compmodel.waiting import HelperThreads
 
 _SMALLEST_CELLS = 2048
 _GROWTH = 4
-_MAYBE_XLA = ("torchrun", "arguments", "cm.spawn")
+_JOIN_SECONDS = 0.2
+_MAYBE_XLA = (Origin.TORCHRUN, Origin.ARGUMENTS, Origin.SPAWN)
 
 
 def _xla(submodule: str = "") -> Any:
@@ -50,7 +51,7 @@ class _Starts(threading.local):
 
 _starts = _Starts()
 _rooms: dict[int, _Room] = {}
-_stuck: list[Waiter] = []
+_stuck: list[HelperThreads] = []
 
 
 class XlaModel(ComputationModel):
@@ -74,9 +75,10 @@ class XlaModel(ComputationModel):
             raise UsageError(
                 "XLA's replicas are threads here, and this thread is none of them. Call from the replica's own thread."
             )
-        self._waiter = Waiter()
+        self._helpers = HelperThreads()
         self.ranks_are_threads = replicas > 1
-        self.notes_are_cheap = replicas == size
+        self._is_one_process = replicas == size
+        self.notes_interval = 0.0 if self._is_one_process else math.inf
         self._device: torch.device = xla.device()
         self._all_started_by = time.monotonic() + 1
         _starts.count += 1
@@ -88,7 +90,7 @@ class XlaModel(ComputationModel):
         if not importlib.util.find_spec("torch_xla"):
             return "torch-xla is not installed. Install it with: pip install torch-xla"
         # These launchers put XLA first only because it may be a TPU's job.
-        if launch and launch.launcher in _MAYBE_XLA and os.environ.get("PJRT_DEVICE", "").upper() != "TPU":
+        if launch and launch.origin in _MAYBE_XLA and os.environ.get("PJRT_DEVICE", "").upper() != "TPU":
             return "PJRT_DEVICE is not TPU"
         return None
 
@@ -115,15 +117,15 @@ class XlaModel(ComputationModel):
         cells, size = _SMALLEST_CELLS, self.topology.world_size
         while cells < len(tensor):
             cells *= _GROWTH
-        with torch.inference_mode(False):  # The waiter's thread is not in that mode.
+        with torch.inference_mode(False):  # The helper thread is not in that mode.
             padded = torch.zeros(-(-cells // size) * size, dtype=tensor.dtype, device="cpu")
         padded[: len(tensor)] = tensor
         self._room.barrier.wait()
-        self._waiter.run(functools.partial(self._merge, padded))
+        self._helpers.run(functools.partial(self._merge, padded), self._raise_if_interrupted)
         tensor.copy_(padded[: len(tensor)])
 
     def _merge(self, padded: torch.Tensor) -> None:
-        """On the waiter's thread, because a replica in another process may never come."""
+        """On a helper thread, because a replica in another process may never come."""
         xla, model, size = _xla(), _xla("core.xla_model"), self.topology.world_size
         xla.device(self._device.index)
         # `xm.all_reduce` aborts on the CPU runtime when two replicas compile it at once. These two do not.
@@ -144,7 +146,6 @@ class XlaModel(ComputationModel):
     def interrupt(self) -> None:
         super().interrupt()
         self._room.barrier.abort()
-        self._waiter.release()
 
     def post_note(self, note: bytes) -> None:
         self._room.notes[self.topology.rank] = note
@@ -153,18 +154,18 @@ class XlaModel(ComputationModel):
         # A replica that ends before it has joined leaves no note, and torch-xla would wait for this one for ever.
         if time.monotonic() > self._all_started_by and 0 < _running_replicas() < self._room.barrier.parties:
             self._room.barrier.abort()
-        return dict(self._room.notes) if self.notes_are_cheap else None
+        return dict(self._room.notes) if self._is_one_process else None
 
     def close(self, failed: bool) -> None:
         self._room.barrier.abort()
-        if not self._waiter.close() and self.interrupted:
-            _stuck.append(self._waiter)
+        if not self._helpers.close(_JOIN_SECONDS) and self.interrupted:
+            _stuck.append(self._helpers)
             atexit.register(self.at_exit, True)  # So that it comes before torch-xla's own, if that is still possible.
 
     @classmethod
     def at_exit(cls, failed: bool) -> None:
         """torch-xla waits at exit for its devices, and so would wait for ever for a collective that was given up."""
-        if not all(waiter.close() for waiter in _stuck):
+        if not all(helpers.close(_JOIN_SECONDS) for helpers in _stuck):
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(1)

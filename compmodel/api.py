@@ -9,7 +9,6 @@ Every member of the group must make the same calls in the same order. Each call 
 - `device`, where something is received: where its tensors should land.
 """
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
@@ -18,15 +17,21 @@ from typing import Any, Literal, TypedDict, TypeVar, overload
 import torch
 from typing_extensions import Unpack
 
-from compmodel.collectives import broadcast as _broadcast
-from compmodel.collectives import concat, deal, overwrite
-from compmodel.collectives import gather as _gather
-from compmodel.collectives import reduce as _reduce
-from compmodel.collectives.channel import Channel
 from compmodel.collectives.group import Group
-from compmodel.collectives.ops import assert_same as same
-from compmodel.errors import NotSupportedError
-from compmodel.model import ComputationModel
+from compmodel.collectives.ops.all_gather import ALL_GATHER
+from compmodel.collectives.ops.all_gather_cat import ALL_GATHER_CAT, Into
+from compmodel.collectives.ops.all_to_all import ALL_TO_ALL
+from compmodel.collectives.ops.assert_same import ASSERT_SAME
+from compmodel.collectives.ops.barrier import BARRIER
+from compmodel.collectives.ops.broadcast import BROADCAST
+from compmodel.collectives.ops.broadcast_inplace import BROADCAST_INPLACE
+from compmodel.collectives.ops.gather import GATHER
+from compmodel.collectives.ops.reduce import ALL_REDUCE, REDUCE, Operands
+from compmodel.collectives.ops.scatter import SCATTER
+from compmodel.collectives.ops.send_recv import RECV, SEND
+from compmodel.collectives.signature import FunctionOp, Uncached
+from compmodel.collectives.tracing import never_compiled
+from compmodel.reporting import name_type
 from compmodel.runtime.session import current, joined
 
 T = TypeVar("T")
@@ -51,6 +56,13 @@ class _Reducing(_Receiving, total=False):
     missing: str
     weight: float | torch.Tensor | None
     wire_dtype: torch.dtype | str | None
+    out: Any
+
+
+class _Joining(_Receiving, total=False):
+    pad_value: Any
+    pad_side: str
+    out: torch.Tensor | None
 
 
 def _group(group: Group | None, timeout: Timeout) -> Group:
@@ -61,6 +73,13 @@ def _group(group: Group | None, timeout: Timeout) -> Group:
     return group
 
 
+def _operands(value: Any, op: Any, weight: Any, out: Any) -> tuple[Operands, Any]:
+    """A reduction's value with what the ranks need not agree on, and its `op` as a signature holds it."""
+    if not callable(op):
+        return Operands(value, weight, out), op
+    return Operands(value, weight, out, op), FunctionOp(name_type(op if hasattr(op, "__qualname__") else type(op)))
+
+
 # fmt: off
 @overload
 def broadcast(value: None = None, src: int | None = None, *, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> Any: ...
@@ -69,6 +88,7 @@ def broadcast(value: T | None, src: int | None = None, *, inplace: bool = False,
 @overload
 def broadcast(value: T | None = None, src: int | None = None, *, inplace: bool = False, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[T]: ...
 # fmt: on
+@never_compiled
 def broadcast(
     value: Any = None,
     src: int | None = None,
@@ -86,8 +106,9 @@ def broadcast(
     source's structure, shapes and dtypes. Otherwise only the source's `value` is looked at.
     """
     members = (group is None and current.world) or _group(group, timeout)
-    operation = overwrite.overwrite if inplace else _broadcast.broadcast
-    return members.run(operation, ("broadcast", tag, src, inplace), value, device, timeout, async_op)
+    if inplace:
+        return members.run(BROADCAST_INPLACE, (tag, src, inplace), value, device, timeout, async_op)
+    return members.run(BROADCAST, (tag, src), value, device, timeout, async_op)
 
 
 # fmt: off
@@ -96,6 +117,7 @@ def all_gather(value: T, *, async_op: Literal[False] = False, **options: Unpack[
 @overload
 def all_gather(value: T, *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[list[T]]: ...
 # fmt: on
+@never_compiled
 def all_gather(
     value: Any,
     *,
@@ -107,7 +129,7 @@ def all_gather(
 ) -> Any:
     """A list with each rank's value, in rank order. The values need have nothing in common. Gradients flow."""
     members = (group is None and current.world) or _group(group, timeout)
-    return members.run(_gather.all_gather, ("all_gather", tag), value, device, timeout, async_op)
+    return members.run(ALL_GATHER, (tag,), value, device, timeout, async_op)
 
 
 # fmt: off
@@ -116,6 +138,7 @@ def gather(value: T, dst: int | None = None, *, async_op: Literal[False] = False
 @overload
 def gather(value: T, dst: int | None = None, *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[list[T] | None]: ...
 # fmt: on
+@never_compiled
 def gather(
     value: Any,
     dst: int | None = None,
@@ -128,7 +151,7 @@ def gather(
 ) -> Any:
     """On rank `dst`, a list with each rank's value, and `None` elsewhere. `dst` defaults to the group's first member."""
     members = (group is None and current.world) or _group(group, timeout)
-    return members.run(deal.gather, ("gather", tag, dst), value, device, timeout, async_op)
+    return members.run(GATHER, (tag, dst), value, device, timeout, async_op)
 
 
 # fmt: off
@@ -139,6 +162,7 @@ def scatter(values: Sequence[T] | None, src: int | None = None, *, async_op: Lit
 @overload
 def scatter(values: Sequence[T] | None = None, src: int | None = None, *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[T]: ...
 # fmt: on
+@never_compiled
 def scatter(
     values: Any = None,
     src: int | None = None,
@@ -151,7 +175,7 @@ def scatter(
 ) -> Any:
     """This rank's item of the `values` of rank `src`, which has one for each member."""
     members = (group is None and current.world) or _group(group, timeout)
-    return members.run(deal.scatter, ("scatter", tag, src), values, device, timeout, async_op)
+    return members.run(SCATTER, (tag, src), values, device, timeout, async_op)
 
 
 # fmt: off
@@ -160,6 +184,7 @@ def all_to_all(values: Sequence[T], *, async_op: Literal[False] = False, **optio
 @overload
 def all_to_all(values: Sequence[T], *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[list[T]]: ...
 # fmt: on
+@never_compiled
 def all_to_all(
     values: Any,
     *,
@@ -171,7 +196,7 @@ def all_to_all(
 ) -> Any:
     """Send `values[i]` to the group's `i`-th member, and return what each member sent to this rank."""
     members = (group is None and current.world) or _group(group, timeout)
-    return members.run(deal.all_to_all, ("all_to_all", tag), values, device, timeout, async_op)
+    return members.run(ALL_TO_ALL, (tag,), values, device, timeout, async_op)
 
 
 # fmt: off
@@ -180,6 +205,7 @@ def all_reduce(value: T, op: Op = "sum", *, async_op: Literal[False] = False, **
 @overload
 def all_reduce(value: T, op: Op = "sum", *, async_op: Literal[True], **options: Unpack[_Reducing]) -> Future[T]: ...
 # fmt: on
+@never_compiled
 def all_reduce(
     value: Any,
     op: Op = "sum",
@@ -188,6 +214,7 @@ def all_reduce(
     missing: str = "error",
     weight: float | torch.Tensor | None = None,
     wire_dtype: torch.dtype | str | None = None,
+    out: Any = None,
     group: Group | None = None,
     tag: Tag = None,
     timeout: Timeout = None,
@@ -199,13 +226,13 @@ def all_reduce(
     `op` is `sum`, `mean`, `min`, `max`, `product`, `any`, `all`, or a function of two leaves. The ranks must agree on
     the structure, and on each tensor's shape and dtype; with `missing="skip"`, an entry that some ranks lack is
     reduced over the others. `weight` is this rank's weight in a `mean`. `wire_dtype` casts floating tensors for the
-    trip. Gradients flow through `sum` and `mean`.
+    trip. `out` takes the result of one tensor or array. Gradients flow through `sum` and `mean`.
     """
     members = (group is None and current.world) or _group(group, timeout)
-    signature = "all_reduce", tag, op, inplace, missing, wire_dtype, weight is not None
-    return members.run(
-        _reduce.reduce, signature, value if weight is None else (value, weight), device, timeout, async_op
-    )
+    if weight is not None or out is not None or type(op) is not str:
+        value, op = _operands(value, op, weight, out)
+    arguments = tag, op, inplace, missing, wire_dtype, weight is not None
+    return members.run(ALL_REDUCE, arguments, value, device, timeout, async_op)
 
 
 # fmt: off
@@ -214,6 +241,7 @@ def reduce(value: T, op: Op = "sum", dst: int | None = None, *, async_op: Litera
 @overload
 def reduce(value: T, op: Op = "sum", dst: int | None = None, *, async_op: Literal[True], **options: Unpack[_Reducing]) -> Future[T | None]: ...
 # fmt: on
+@never_compiled
 def reduce(
     value: Any,
     op: Op = "sum",
@@ -223,6 +251,7 @@ def reduce(
     missing: str = "error",
     weight: float | torch.Tensor | None = None,
     wire_dtype: torch.dtype | str | None = None,
+    out: Any = None,
     group: Group | None = None,
     tag: Tag = None,
     timeout: Timeout = None,
@@ -231,23 +260,26 @@ def reduce(
 ) -> Any:
     """As `all_reduce`, with the result on rank `dst` and `None` elsewhere. No gradient flows."""
     members = (group is None and current.world) or _group(group, timeout)
-    signature = "reduce", tag, op, inplace, missing, wire_dtype, weight is not None, dst
-    return members.run(
-        _reduce.reduce, signature, value if weight is None else (value, weight), device, timeout, async_op
-    )
+    if weight is not None or out is not None or type(op) is not str:
+        value, op = _operands(value, op, weight, out)
+    arguments = tag, op, inplace, missing, wire_dtype, weight is not None, dst
+    return members.run(REDUCE, arguments, value, device, timeout, async_op)
 
 
 # fmt: off
 @overload
-def all_gather_cat(value: Any, dim: int = 0, *, pad_value: Any = None, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> Any: ...
+def all_gather_cat(value: Any, dim: int = 0, *, async_op: Literal[False] = False, **options: Unpack[_Joining]) -> Any: ...
 @overload
-def all_gather_cat(value: Any, dim: int = 0, *, pad_value: Any = None, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[Any]: ...
+def all_gather_cat(value: Any, dim: int = 0, *, async_op: Literal[True], **options: Unpack[_Joining]) -> Future[Any]: ...
 # fmt: on
+@never_compiled
 def all_gather_cat(
     value: Any,
     dim: int = 0,
     *,
     pad_value: Any = None,
+    pad_side: str = "right",
+    out: torch.Tensor | None = None,
     group: Group | None = None,
     tag: Tag = None,
     timeout: Timeout = None,
@@ -257,12 +289,14 @@ def all_gather_cat(
     """Join the ranks' values leaf by leaf, in rank order. Lengths may differ, and a rank with nothing passes `None`.
 
     Tensors and arrays are joined along `dim`, lists are extended, and other leaves are collected into lists.
-    Other dimensions must agree unless `pad_value` is given. Gradients flow.
+    Other dimensions must agree unless `pad_value` is given: a number, or a mapping from keys to numbers. `pad_side` is
+    `right` or `left`. `out` takes a result that is one tensor. Gradients flow.
     """
     members = (group is None and current.world) or _group(group, timeout)
-    if isinstance(pad_value, torch.Tensor):  # Signatures are cached, and a tensor may have changed since.
-        pad_value = pad_value.tolist()
-    return members.run(concat.all_gather_cat, ("all_gather_cat", tag, dim, pad_value), value, device, timeout, async_op)
+    if pad_value is not None and type(pad_value) is not int:
+        pad_value = Uncached(pad_value)  # A tensor may change, and the cache would take -0.0 for 0.0.
+    value = value if out is None else Into(value, out)
+    return members.run(ALL_GATHER_CAT, (tag, dim, pad_value, pad_side), value, device, timeout, async_op)
 
 
 # fmt: off
@@ -271,11 +305,12 @@ def assert_same(value: Any, *, async_op: Literal[False] = False, **options: Unpa
 @overload
 def assert_same(value: Any, *, async_op: Literal[True], **options: Unpack[_Options]) -> Future[None]: ...
 # fmt: on
+@never_compiled
 def assert_same(
     value: Any, *, group: Group | None = None, tag: Tag = None, timeout: Timeout = None, async_op: bool = False
 ) -> Any:
     """Raise `MismatchError` on every rank, naming the first path that differs, unless all hold the same types and bits."""
-    return _group(group, timeout).run(same.assert_same, ("assert_same", tag), value, None, timeout, async_op)
+    return _group(group, timeout).run(ASSERT_SAME, (tag,), value, None, timeout, async_op)
 
 
 # fmt: off
@@ -284,10 +319,11 @@ def barrier(*, async_op: Literal[False] = False, **options: Unpack[_Options]) ->
 @overload
 def barrier(*, async_op: Literal[True], **options: Unpack[_Options]) -> Future[None]: ...
 # fmt: on
+@never_compiled
 def barrier(*, group: Group | None = None, tag: Tag = None, timeout: Timeout = None, async_op: bool = False) -> Any:
     """Wait until every member has arrived. It does not wait for a GPU's queued work."""
     members = (group is None and current.world) or _group(group, timeout)
-    return members.run(_gather.barrier, ("barrier", tag), None, None, timeout, async_op)
+    return members.run(BARRIER, (tag,), None, None, timeout, async_op)
 
 
 # fmt: off
@@ -296,6 +332,7 @@ def send(value: Any, dst: int, *, async_op: Literal[False] = False, **options: U
 @overload
 def send(value: Any, dst: int, *, async_op: Literal[True], **options: Unpack[_Options]) -> Future[None]: ...
 # fmt: on
+@never_compiled
 def send(
     value: Any,
     dst: int,
@@ -308,7 +345,7 @@ def send(
     """Send a value to rank `dst`, and wait for its `recv`. The value may be changed as soon as this returns."""
     members = (group is None and current.world) or _group(group, timeout)
     peer = members.check_peer("dst", dst)
-    return members.run(_broadcast.send, ("send", tag, members.global_rank, peer), value, None, timeout, async_op, peer)
+    return members.run(SEND, (tag, members.global_rank, peer), value, None, timeout, async_op, peer)
 
 
 # fmt: off
@@ -317,6 +354,7 @@ def recv(src: int, *, async_op: Literal[False] = False, **options: Unpack[_Recei
 @overload
 def recv(src: int, *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[Any]: ...
 # fmt: on
+@never_compiled
 def recv(
     src: int,
     *,
@@ -329,34 +367,13 @@ def recv(
     """The value that rank `src` sends to this rank."""
     members = (group is None and current.world) or _group(group, timeout)
     peer = members.check_peer("src", src)
-    return members.run(
-        _broadcast.broadcast, ("recv", tag, peer, members.global_rank), None, device, timeout, async_op, peer
-    )
+    return members.run(RECV, (tag, peer, members.global_rank), None, device, timeout, async_op, peer)
 
 
+@never_compiled
 def new_group(ranks: Iterable[int], *, timeout: Timeout = None) -> Group:
-    """A group of the given global ranks. Every rank of the job calls this, members or not.
+    """A new group of the given global ranks. Every rank of the job calls this, members or not.
 
-    The same ranks, in any order, give the same group.
+    It is independent of every other group, and holds little until its first call. Closing or dropping it frees that.
     """
-    session = joined(timeout)
-    if type(session.model).subgroup is ComputationModel.subgroup:
-        raise NotSupportedError(f"the {session.name} backend has no subgroups. Make the call on all ranks.")
-    try:
-        members: Any = tuple(sorted(map(operator.index, ranks)))
-    except TypeError:
-        members = repr(ranks)
-
-    def make(channel: Channel, value: None, device: None) -> Group:
-        channel.agree(b"")
-        if members not in session.groups:
-            try:
-                session.add_group(members, channel.transport.timeout)
-            except NotSupportedError:  # Raised on every rank alike.
-                channel.settled = True
-                raise
-        channel.agree(b"")  # No rank leaves, perhaps with the store, while the members are still connecting.
-        return session.groups[members]
-
-    group: Group = session.world.run(make, ("new_group", None, members), None, None, timeout)
-    return group
+    return joined(timeout).world.subgroup(ranks, timeout)

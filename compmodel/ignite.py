@@ -23,8 +23,9 @@ from compmodel import api
 from compmodel.collectives.group import Group
 from compmodel.errors import SetupError
 from compmodel.model import SerialModel
-from compmodel.runtime import detection, getters, registry, session
+from compmodel.runtime import getters, registry, session
 from compmodel.runtime.spawn import spawn
+from compmodel.topology import Origin
 from compmodel.training.data import auto_dataloader
 from compmodel.training.gradients import auto_model, auto_optim
 from compmodel.training.state import broadcast_optimizer_state
@@ -180,7 +181,7 @@ class _Distributed:
 
     @property
     def has_adopted(self) -> bool:
-        return session.joined().launch.launcher == detection.PROCESS_GROUP
+        return session.joined().launch.origin is Origin.PROCESS_GROUP
 
     def backend(self) -> str:
         return _BACKEND_NAMES.get(name := getters.backend(), name)
@@ -259,6 +260,7 @@ class _Distributed:
         if not _is_list_of_ranks(ranks):
             raise ValueError("Argument ranks should be list of int")
         group = api.new_group(ranks)
+        session.joined().groups.setdefault(group.ranks, group)
         return dist.new_group(ranks, **options) if _has_process_group() else group
 
     def _rank_not_in_group(self, group: Any) -> bool:
@@ -308,7 +310,8 @@ def _resolved(group: Any) -> Any:
         return group
     running = session.joined()
     if _is_list_of_ranks(group):
-        return running.groups.get(tuple(sorted(group))) or api.new_group(group)
+        ranks = tuple(sorted(group))
+        return running.groups.get(ranks) or running.groups.setdefault(ranks, api.new_group(group))
     if isinstance(group, dist.ProcessGroup) and running.model.start_process_group():
         ranks = tuple(dist.get_process_group_ranks(group))
         if ranks != tuple(sorted(ranks)):

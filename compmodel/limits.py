@@ -23,6 +23,8 @@ LONG_TEXT = 8 * MIB
 # A description of a larger tensor is taken for damage, and refused before anything is allocated.
 MAX_BUFFER_BYTES = 1 << 40
 MAX_DIMENSIONS = 64
+# Levels of containers within containers, which Python's default recursion limit leaves room for.
+MAX_NESTING = 200
 
 DEFAULT_TIMEOUT = 1800.0
 WARNING_SECONDS = 60.0

@@ -1,7 +1,9 @@
 """Where a rank stands in its job, and who started it."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from compmodel.errors import SetupError
 
@@ -31,6 +33,12 @@ class Topology:
 ALONE = Topology.of_hosts(0, ["this host"])
 
 
+class Origin(enum.Enum):
+    """The sources of a launch that something depends on. `Launch.launcher` is only for people to read."""
+
+    TORCHRUN, SPAWN, ARGUMENTS, PROCESS_GROUP, XLA_LAUNCH, OTHER = range(6)
+
+
 @dataclass(frozen=True)
 class Launch:
     """What the launcher told this rank."""
@@ -43,6 +51,9 @@ class Launch:
     """Where the ranks meet, as a `tcp://` or `file://` URL, if that is known."""
     missing: str = "MASTER_ADDR"
     """The variable that would have given the address."""
+    store: Any = None
+    """One of torch's key-value stores, in which the ranks meet instead."""
+    origin: Origin = Origin.OTHER
 
     def confirmed(self, library: str, rank: int, size: int, its_launcher: str) -> Topology:
         """The topology of a backend whose library numbers the ranks itself. It may not leave a launched rank alone."""

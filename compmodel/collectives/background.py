@@ -16,7 +16,7 @@ class Background:
     def __init__(self) -> None:
         self.pending: collections.deque[tuple[Callable[[], Any], Future[Any]]] = collections.deque()
         """The jobs that have not ended. One step adds a job, so Ctrl-C cannot leave it half added."""
-        self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
         """Wakes the thread, and says whether it is to go on afterwards."""
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._serve, name="compmodel-async", daemon=True)
@@ -39,7 +39,7 @@ class Background:
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()  # The other ranks count on the call, so it cannot be cancelled.
         self.pending.append((in_callers_modes, future))
-        self._bell.put(True)
+        self._wakeups.put(True)
         return future
 
     def is_current_thread(self) -> bool:
@@ -48,21 +48,22 @@ class Background:
 
     def drain(self) -> None:
         """Wait until every job is done."""
-        self._bell.put(True)  # `submit` may have been interrupted before it rang.
+        self._wakeups.put(True)  # `submit` may have been interrupted before it woke the thread.
         with self._changed:
             self._changed.wait_for(lambda: not self.pending)
 
     def stop(self, seconds: float) -> bool:
         """End the thread after its jobs, and say whether it ended within `seconds`."""
-        self._bell.put(False)
-        if not self.is_current_thread():
-            self._thread.join(seconds)
+        self._wakeups.put(False)
+        if self.is_current_thread():
+            return not self.pending
+        self._thread.join(seconds)
         return not self._thread.is_alive()
 
     def _serve(self) -> None:
         goes_on = True
         while goes_on:
-            goes_on = self._bell.get()
+            goes_on = self._wakeups.get()
             while self.pending:
                 self._serve_one()
 

@@ -8,10 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from compmodel.runtime.launchers import LAUNCHERS, NO_LAUNCHER, TORCH_BACKENDS, Torchrun, from_environment
-from compmodel.topology import ALONE, Launch, Topology
-
-XLA_LAUNCH = "torch_xla.launch"
-PROCESS_GROUP = "the program's process group"
+from compmodel.topology import ALONE, Launch, Origin, Topology
 
 
 def from_arguments(rank: int | None, world_size: int | None, local_rank: int | None, init_method: str | None) -> Launch:
@@ -23,7 +20,7 @@ def from_arguments(rank: int | None, world_size: int | None, local_rank: int | N
     else:
         given = {"RANK": str(rank), "WORLD_SIZE": str(world_size)}
         given |= {name: os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT")}
-        launch = replace(Torchrun(given).launch(), launcher="arguments")
+        launch = replace(Torchrun(given).launch(), launcher="arguments", origin=Origin.ARGUMENTS)
     if local_rank is not None:
         launch = replace(launch, topology=replace(launch.topology, local_rank=local_rank))
     return launch if init_method in (None, "env://") else replace(launch, address=init_method)
@@ -57,13 +54,14 @@ def _from_process_group() -> Launch | None:
             break
     topology = ALONE if topology.world_size == 1 else topology
     backends = TORCH_BACKENDS if "nccl" in dist.get_backend_config() else TORCH_BACKENDS[1:]
-    return Launch(PROCESS_GROUP, topology, backends)
+    return Launch("the program's process group", topology, backends, origin=Origin.PROCESS_GROUP)
 
 
 def _from_xla_runtime() -> Launch | None:
     if not ((xla := _live_xla()) and (size := xla._XLAC._xla_get_replication_devices_count())):
         return None
-    return Launch(XLA_LAUNCH, Topology(xla.runtime.global_ordinal(), size, xla.runtime.local_ordinal()), ("xla",))
+    topology = Topology(xla.runtime.global_ordinal(), size, xla.runtime.local_ordinal())
+    return Launch("torch_xla.launch", topology, ("xla",), origin=Origin.XLA_LAUNCH)
 
 
 def _live_xla() -> Any:

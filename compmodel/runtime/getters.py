@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from compmodel.collectives.tracing import never_compiled
 from compmodel.errors import SetupError
 from compmodel.runtime import detection, inheritance, registry
 from compmodel.runtime.session import active
@@ -29,53 +30,63 @@ def _known(field: str) -> int:
     return value
 
 
+@never_compiled
 def get_rank() -> int:
     """This rank's number in the job."""
     return topology().rank
 
 
+@never_compiled
 def get_world_size() -> int:
     """The number of ranks in the job."""
     return topology().world_size
 
 
+@never_compiled
 def get_local_rank() -> int:
     """This rank's number among those on its node."""
     return _known("local_rank")
 
 
+@never_compiled
 def get_nproc_per_node() -> int:
     """The number of ranks on this rank's node. Other nodes may have more or fewer."""
     return _known("nproc_per_node")
 
 
+@never_compiled
 def get_nnodes() -> int:
     """The number of nodes in the job."""
     return _known("nnodes")
 
 
+@never_compiled
 def get_node_rank() -> int:
     """The number of this rank's node."""
     return _known("node_rank")
 
 
+@never_compiled
 def hostname() -> str:
     """The name of this rank's host."""
     return socket.gethostname()
 
 
+@never_compiled
 def backend() -> str:
     """The name of the backend that is running, or of the one that the first collective would start."""
     session = active()
     return session.name if session else registry.choose(registry.AUTO, detection.detect())[0]
 
 
+@never_compiled
 def device() -> torch.device:
     """The device on which this rank should compute."""
     session = active()
     return session.model.device if session else registry.load(backend()).device_for(topology())
 
 
+@never_compiled
 def get_transport() -> str:
     """What carries the job's data, `shared memory` or `backend`, and in brackets why."""
     session = active()
@@ -96,6 +107,7 @@ def configuration() -> dict[str, str]:
     return {**choices, "device": own_device, "hostname": hostname(), **place}
 
 
+@never_compiled
 def show_config() -> None:
     """Print the launcher, the backend and the transport, why they were chosen, and this rank's place."""
     # One write, so that the ranks' reports do not interleave.

@@ -10,7 +10,7 @@ from typing import ClassVar
 import psutil
 
 from compmodel.errors import SetupError
-from compmodel.topology import ALONE, Launch, Topology
+from compmodel.topology import ALONE, Launch, Origin, Topology
 
 Environment = Mapping[str, str]
 NO_LAUNCHER = Launch("none", ALONE, ("serial",))
@@ -22,6 +22,7 @@ class Launcher:
     """A launcher that speaks through environment variables."""
 
     name: ClassVar[str]
+    origin: ClassVar[Origin] = Origin.OTHER
     backends: ClassVar[tuple[str, ...]] = TORCH_BACKENDS
     variables: ClassVar[dict[str, str]]
     """The variable for each field of `Topology` that the launcher gives."""
@@ -81,13 +82,16 @@ class Launcher:
         if port and port > 65535:
             raise SetupError(f"MASTER_PORT={port} is not a port")
         address = f"tcp://{f'[{host}]' if ':' in host and '[' not in host else host}:{port}" if host and port else None
-        return Launch(self.name, topology, self.backends, address, "MASTER_PORT" if host else "MASTER_ADDR")
+        return Launch(
+            self.name, topology, self.backends, address, "MASTER_PORT" if host else "MASTER_ADDR", origin=self.origin
+        )
 
 
 class Torchrun(Launcher):
     """`torchrun`, and the many tools that set its variables."""
 
     name = "torchrun"
+    origin = Origin.TORCHRUN
     backends = ("xla", *TORCH_BACKENDS)
     variables: ClassVar = {
         "rank": "RANK",

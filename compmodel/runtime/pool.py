@@ -18,14 +18,14 @@ import cloudpickle
 import psutil
 
 from compmodel import limits
-from compmodel.errors import CollectiveTimeout, PeerError, SetupError
+from compmodel.errors import CollectiveTimeout, PeerError, RanksError, SetupError
 from compmodel.reporting import name_ranks
 from compmodel.runtime import registry
 from compmodel.runtime.jobs import Failure, pack_job
 from compmodel.runtime.launchers import Torchrun
 from compmodel.runtime.processes import Nodes, Processes, describe_exit
-from compmodel.topology import Launch, Topology
-from compmodel.transport.roll import is_alive
+from compmodel.topology import Launch, Origin, Topology
+from compmodel.transport.health.monitor import is_alive
 
 # After one rank fails, the others get this long to report and clean up.
 _FAILURE_SECONDS = 1.0
@@ -46,7 +46,7 @@ class RankPool:
     def __init__(self, backend: str, nproc: int, *, env: dict[str, str] | None = None, **options: Any) -> None:
         placement = {name: value for name in _NODE_OPTIONS if (value := options.pop(name, None)) is not None}
         self._nodes = Nodes(nproc, has_init_method=options.get("init_method") not in (None, "env://"), **placement)
-        launch = Launch("cm.spawn", self._nodes.topology(0), Torchrun.backends)
+        launch = Launch("cm.spawn", self._nodes.topology(0), Torchrun.backends, origin=Origin.SPAWN)
         self.backend = registry.choose(registry.canonical(backend), launch)[0]
         self.size = nproc
         self.is_closed = False
@@ -165,9 +165,9 @@ class RankPool:
                         deadline = min(deadline, time.monotonic() + _FAILURE_SECONDS)
         if failures:
             first = min(failures, key=failures.__getitem__)
-            raise PeerError(f"{self._name([first])} {failures[first].text}") from failures[first].error()
+            raise self._error(PeerError, [first], failures[first].text) from failures[first].error()
         if waiting:
-            raise CollectiveTimeout(f"{self._name(waiting)} did not return within {timeout:g} s")
+            raise self._error(CollectiveTimeout, waiting, f"did not return within {timeout:g} s")
         return [answers[rank] for rank in ranks]
 
     def _answer(self, rank: _Rank) -> Any:
@@ -183,6 +183,6 @@ class RankPool:
                 code = process.wait()
         return Failure(False, died_at, describe_exit(code))
 
-    def _name(self, ranks: list[_Rank]) -> str:
+    def _error(self, kind: type[RanksError], ranks: list[_Rank], text: str) -> RanksError:
         known = [rank.topology.rank for rank in ranks if rank.topology]
-        return name_ranks(known) if known else "a starting rank"
+        return kind(f"{name_ranks(known) if known else 'a starting rank'} {text}", ranks=known)

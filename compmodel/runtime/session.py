@@ -11,16 +11,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from compmodel import limits
-from compmodel.collectives.calls import check_timeout
 from compmodel.collectives.group import IN_FORKED_PROCESS, Group
+from compmodel.collectives.signature import check_timeout
+from compmodel.collectives.tracing import never_compiled
 from compmodel.errors import SetupError, UsageError
 from compmodel.model import ComputationModel
 from compmodel.reporting import call_site
 from compmodel.runtime import detection, inheritance, registry
-from compmodel.topology import Launch
+from compmodel.topology import Launch, Origin, Topology
 
 _LAUNCH_OPTIONS = ("rank", "world_size", "local_rank", "init_method")
 
@@ -34,7 +36,7 @@ class Session:
         self.pid = os.getpid()
         self.world = Group(range(model.topology.world_size), model.topology.rank, model, timeout)
         self.groups: dict[tuple[int, ...], Group] = {self.world.ranks: self.world}
-        self._models = [model]
+        """Groups that are kept until the job ends, for interfaces that know a group only by its ranks."""
 
     @property
     def is_provisional(self) -> bool:
@@ -42,21 +44,36 @@ class Session:
         return not self.is_explicit and self.world.size == 1
 
     def add_group(self, ranks: tuple[int, ...], timeout: float) -> Group:
-        """Make a group that every rank has agreed on."""
-        model = self.model.subgroup(ranks)
-        group = self.groups[ranks] = Group(ranks, self.model.topology.rank, model, self.world.timeout)
-        if model is not None:
-            self._models.append(model)
-            group.join(timeout)
-        return group
+        """Make and keep a group of torch's ranks. Only its members call this."""
+        store = dist.PrefixStore(f"group {list(ranks)}", dist.distributed_c10d._get_default_store())
+        place = Topology(ranks.index(self.model.topology.rank), len(ranks), self.model.topology.local_rank)
+        self.groups[ranks] = group_from_store(store, place, ranks, type(self.model), timeout)
+        return self.groups[ranks]
+
+    def all_groups(self) -> list[Group]:
+        """Every group that is still held."""
+        return [group for kept in self.groups.values() for group in kept.with_subgroups()]
 
     def close(self, failure: str | None) -> None:
         """Leave every group, then release the backend."""
         _sessions.discard(self)
         for group in reversed(self.groups.values()):
-            group.close(failure)
-        for model in reversed(self._models):
-            model.close(failure is not None)
+            group.end(failure)
+
+
+def group_from_store(
+    store: Any, topology: Topology, ranks: Sequence[int], backend: type[ComputationModel], timeout: float
+) -> Group:
+    """A group that needs no session: its members meet in one of torch's stores. Errors call them by `ranks`."""
+    model = backend(Launch("a store", topology, (), store=store), timeout)
+    model.timeout = timeout
+    group = Group(ranks, ranks[topology.rank], model, timeout)
+    try:
+        group.join(timeout)
+    except BaseException:
+        group.end(None)
+        raise
+    return group
 
 
 class _Current(threading.local):
@@ -75,6 +92,7 @@ _starting = threading.Lock()
 _inherited: tuple[Launch | None, bool] = (None, False)
 
 
+@never_compiled
 def initialize(backend: str = "auto", *, timeout: float = limits.DEFAULT_TIMEOUT, **backend_options: Any) -> None:
     """Join the job on a backend, and create torch's default process group if the backend has one.
 
@@ -92,7 +110,7 @@ def initialize(backend: str = "auto", *, timeout: float = limits.DEFAULT_TIMEOUT
         session = None
     session = session or _start(name, seconds, seconds, backend_options, explicit=True)
     session.is_explicit, session.model.timeout = True, seconds
-    for group in session.groups.values():
+    for group in session.all_groups():
         group.timeout = seconds
     _publish(session)
     if session.model.device.type == "cuda":
@@ -100,6 +118,7 @@ def initialize(backend: str = "auto", *, timeout: float = limits.DEFAULT_TIMEOUT
     session.model.start_process_group()
 
 
+@never_compiled
 def finalize() -> None:
     """End what compmodel started, without waiting for the other ranks. This also runs at exit."""
     end(None)
@@ -164,7 +183,7 @@ def _start(name: str, patience: float, timeout: float, options: dict[str, Any], 
             raise
         _sessions.add(session)
         _publish(session)
-        if session.model.ranks_are_threads or launch.launcher == detection.XLA_LAUNCH:
+        if session.model.ranks_are_threads or launch.origin is Origin.XLA_LAUNCH:
             _end_with_this_task()
         return session
     finally:
@@ -199,11 +218,11 @@ def _end_at_exit() -> None:
 
 def _after_fork() -> None:
     global _inherited, _starting
-    groups: Sequence[Group] = [group for session in _sessions for group in session.groups.values()]
+    groups: Sequence[Group] = [group for session in _sessions for group in session.all_groups()]
     for group in groups:
         group.disown()
     # A backend's destructor would join threads that were not forked, and close connections that the parent needs.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_sessions)))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_sessions, *groups]))
     launch = next((session.launch for session in _sessions), None)
     with contextlib.suppress(Exception):
         launch = detection.detect()

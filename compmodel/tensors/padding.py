@@ -15,12 +15,13 @@ from compmodel.wire.buffers.dtypes import WIDE_UNSIGNED
 Integers: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 
 
-def pad_to(array: Any, shape: Sequence[int], value: Any) -> Any:
-    """`array` at the start of each dimension of `shape`, with `value` in the rest. Gradients flow."""
+def pad_to(array: Any, shape: Sequence[int], value: Any, side: str = "right") -> Any:
+    """`array` in `shape`, with `value` on one `side` of it in each dimension. Gradients flow."""
     if tuple(array.shape) == tuple(shape):
         return array
     padded = _filled(array, shape, value)
-    padded[tuple(map(slice, array.shape))] = array
+    starts = [0 if side == "right" else size - length for size, length in zip(shape, array.shape, strict=True)]
+    padded[tuple(slice(start, start + length) for start, length in zip(starts, array.shape, strict=True))] = array
     return padded
 
 

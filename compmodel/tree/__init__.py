@@ -1,5 +1,5 @@
-"""Values as trees: walking one, and pairing those of several ranks."""
+"""Values as trees: walking one, rebuilding its containers, and pairing the trees of several ranks."""
 
-from compmodel.tree.walker import flatten, map_leaves, nodes, rebuild
+from compmodel.tree.walker import branch_of, flatten, map_leaves, nodes, rebuild
 
-__all__ = ["flatten", "map_leaves", "nodes", "rebuild"]
+__all__ = ["branch_of", "flatten", "map_leaves", "nodes", "rebuild"]

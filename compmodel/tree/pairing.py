@@ -1,10 +1,13 @@
-"""Walks the trees of several ranks together, and says where they differ."""
+"""Pairs the trees of several ranks by key, and says where they differ."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from compmodel import limits
 from compmodel.reporting import name_path, name_type
-from compmodel.tree.walker import Path, branch_of
+from compmodel.tree.walker import Kind, Path, TreeSpec, branch_of
+
+_BUILTINS: dict[str, Any] = {"dict": {}, "list": [], "tuple": ()}
 
 
 class Disagreement(Exception):
@@ -16,50 +19,95 @@ class Disagreement(Exception):
         self.found, self.remedy = found, remedy
 
 
+class Node(NamedTuple):
+    """A branch without its container."""
+
+    kind: Kind
+    children: dict[Any, Any]
+
+
 class Pairing(NamedTuple):
-    """How `combine` walks several trees at once."""
+    """How `pair` walks several trees at once."""
 
     merge: Callable[[Path, dict[int, Any]], Any]
     """Makes one leaf from the leaves that the trees have at a path."""
     is_absent: Callable[[Any], bool] = lambda node: False
-    """Whether a node stands for nothing, where other trees have a branch."""
+    """Whether a leaf stands for nothing, where other trees have a branch."""
     skip_missing: bool = False
     """Whether a key that only some mappings have is taken from those, or is a `Disagreement`."""
-    lists_are_leaves: bool = False
+    is_leaf: Callable[[Any], bool] = lambda node: False
+    """Whether a branch goes to `merge` whole."""
     missing_remedy: str = "Give every rank the same keys."
 
 
-def combine(trees: dict[int, Any], pairing: Pairing, path: Path = ()) -> Any:
-    """One tree from the trees of several ranks, with the containers of the first. Entries are paired by key."""
-    branches = {rank: branch for rank, node in trees.items() if (branch := branch_of(type(node)))}
-    if pairing.lists_are_leaves:
-        branches = {rank: branch for rank, branch in branches.items() if branch.kind != "list"}
+def unflatten(spec: Iterator[Any], leaves: Iterator[Any]) -> Any:
+    """The tree of `Node`s that a `TreeSpec` describes."""
+    if (branch := next(spec)) is None:
+        return next(leaves)
+    node = Node(branch[0], {})
+    for key in branch[1]:
+        node.children[key] = unflatten(spec, leaves)
+    return node
+
+
+def pair(trees: dict[int, Any], pairing: Pairing, path: Path = ()) -> Any:
+    """One tree of `Node`s from the trees of several ranks, which may be of `Node`s too."""
+    branches = {rank: node for rank, tree in trees.items() if not pairing.is_leaf(tree) and (node := _opened(tree))}
     if not branches:
         return pairing.merge(path, trees)
-
-    first, branch = next(iter(branches.items()))
-    children = {r: dict(zip(b.keys(trees[r]), b.values(trees[r]), strict=True)) for r, b in branches.items()}
-    has_odd_leaf = any(rank not in branches and not pairing.is_absent(node) for rank, node in trees.items())
-    has_odd_length = branch.kind != "mapping" and len(set(map(len, children.values()))) > 1
-    if has_odd_leaf or has_odd_length or any(other.kind != branch.kind for other in branches.values()):
-        found = {rank: describe_node(node) for rank, node in trees.items()}
+    if len(path) >= limits.MAX_NESTING:
+        raise RecursionError
+    kind = next(iter(branches.values())).kind
+    has_odd_leaf = any(rank not in branches and not pairing.is_absent(tree) for rank, tree in trees.items())
+    has_odd_length = kind.family in ("list", "tuple") and len({len(node.children) for node in branches.values()}) > 1
+    if has_odd_leaf or has_odd_length or any(node.kind.family != kind.family for node in branches.values()):
+        found = {rank: describe_node(tree) for rank, tree in trees.items()}
         raise Disagreement(path, found, "Every rank must pass a value of the same structure.")
 
-    keys = list({key: None for entries in children.values() for key in entries})
-    values = []
-    for key in keys:
-        holders = {rank: entries[key] for rank, entries in children.items() if key in entries}
-        if len(holders) < len(children) and not pairing.skip_missing:
-            found = {rank: "has this key" if rank in holders else "lacks this key" for rank in children}
+    paired = Node(kind, {})
+    for key in {key: None for node in branches.values() for key in node.children}:
+        holders = {rank: node.children[key] for rank, node in branches.items() if key in node.children}
+        if len(holders) < len(branches) and not (pairing.skip_missing and kind.family == "mapping"):
+            found = {rank: "has this key" if rank in holders else "lacks this key" for rank in branches}
             raise Disagreement((*path, key), found, pairing.missing_remedy)
-        values.append(combine(holders, pairing, (*path, key)))
-    return branch.build(trees[first], keys, values)
+        paired.children[key] = pair(holders, pairing, (*path, key))
+    return paired
+
+
+def build(tree: Any, templates: Iterable[Any], change: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """The value for a tree of `Node`s. Each container is like that of the first of `templates` to have one there."""
+    if type(tree) is not Node:
+        return change(tree)
+    opened = [(t, node) for t in templates if (node := _opened(t)) and node.kind.family == tree.kind.family]
+    entries = {}
+    for key, child in tree.children.items():
+        entries[key] = build(child, [node.children[key] for _, node in opened if key in node.children], change)
+    template = opened[0][0] if opened else _BUILTINS[tree.kind.name]
+    branch = branch_of(type(template))
+    assert branch is not None
+    return branch.build(template, entries)
+
+
+def has_own_containers(spec: TreeSpec) -> bool:
+    """Whether `build` needs a template for some branch."""
+    return any(node and node[0].name not in _BUILTINS for node in spec)
 
 
 def describe_node(node: Any) -> str:
     """A few words on a node, for a message about trees that differ."""
+    if type(node) is Node:
+        return f"{node.kind.name} of length {len(node.children)}"
+    if getattr(node, "is_nested", False) is True:
+        return f"nested {node.dtype}"
     if hasattr(node, "shape") and hasattr(node, "dtype"):
         return f"{node.dtype} of shape {tuple(node.shape)}"
     if isinstance(node, Mapping | list | tuple):
         return f"{name_type(type(node))} of length {len(node)}"
-    return "None" if node is None else name_type(type(node))
+    return "None" if node is None else getattr(node, "description", None) or name_type(type(node))
+
+
+def _opened(tree: Any) -> Node | None:
+    if type(tree) is Node:
+        return tree
+    branch = branch_of(type(tree))
+    return branch and Node(branch.kind, dict(zip(branch.keys(tree), branch.values(tree), strict=True)))

@@ -1,71 +1,121 @@
-"""The one tree walker: mappings, lists, tuples and dataclasses are branches, and all else is a leaf."""
+"""The one tree walker. Mappings, lists, tuples, dataclasses and torch's pytree nodes are branches."""
 
-import copy
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from torch.utils import _pytree
+
+from compmodel import limits
 from compmodel.reporting import Attribute, name_type
+from compmodel.tree import containers
 
 _CACHED_TYPES = 1024
 
 Path: TypeAlias = tuple[object, ...]
-Structure: TypeAlias = "tuple[str, Any, tuple[Structure, ...]] | None"
-"""`None` for a leaf, and for a branch its kind, its keys and its children's structures. It can be hashed."""
+
+
+class Kind(NamedTuple):
+    """What other ranks are told of a branch's type."""
+
+    family: str
+    """Branches of one family can be paired with each other."""
+    name: str
+
+
+TreeSpec: TypeAlias = tuple[tuple[Kind, Any] | None, ...]
+"""A tree's nodes, parents first: `None` for a leaf, and for a branch its kind and its keys. It can be hashed."""
 
 
 class Branch(NamedTuple):
     """How to take one type of container apart and put it together."""
 
-    kind: str
-    """Branches of one kind can be paired with each other."""
+    kind: Kind
     keys: Callable[[Any], Any]
     values: Callable[[Any], Iterable[Any]]
-    build: Callable[[Any, Any, list[Any]], Any]
-    """From a container of this type, keys and values, a new container. The old one is left as it was."""
+    build: Callable[[Any, dict[Any, Any]], Any]
+    """From a container of this type and new entries, a new container. The old one is left as it was."""
 
 
-def _make_branch(kind: type) -> Branch | None:
-    # Mappings come first: Hugging Face's outputs are dataclasses too, with fields that are not among their keys.
-    if kind is dict:
-        return Branch("mapping", tuple, dict.values, lambda _, keys, values: dict(zip(keys, values, strict=True)))
-    if issubclass(kind, Mapping):
-        return Branch("mapping", tuple, lambda node: [node[key] for key in node], _build_mapping)
-    if issubclass(kind, list | tuple):
-        make = getattr(kind, "_make", kind)
-        name = "list" if issubclass(kind, list) else "tuple"
-        return Branch(name, lambda node: range(len(node)), iter, lambda _, keys, values: make(values))
-    if dataclasses.is_dataclass(kind):
-        names = tuple(Attribute(field.name) for field in dataclasses.fields(kind))
-        return Branch(
-            name_type(kind), lambda _: names, lambda node: [getattr(node, n) for n in names], _build_dataclass
-        )
+def _make_branch(cls: type) -> Branch | None:
+    def branch(family: str, *functions: Any) -> Branch:
+        return Branch(Kind(family, name_type(cls)), *functions)
+
+    def by_attribute(family: str, fields: Iterable[str], build: Any) -> Branch:
+        names = tuple(map(Attribute, fields))
+        return branch(family, lambda _: names, lambda node: [getattr(node, name) for name in names], build)
+
+    if cls is dict:
+        return branch("mapping", tuple, dict.values, lambda _, entries: entries)
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return by_attribute("named tuple", cls._fields, containers.build_named_tuple)
+    if issubclass(cls, list | tuple):
+        family = "list" if issubclass(cls, list) else "tuple"
+        return branch(family, lambda node: range(len(node)), iter, containers.build_sequence)
+    # A registration says more than a base class does: a TensorDict is a mapping that iterates over its batch.
+    if cls in _pytree.SUPPORTED_NODES and not issubclass(cls, dict | deque):
+        return branch(name_type(cls), *_registered(_pytree.SUPPORTED_NODES[cls]))
+    # Before dataclasses: Hugging Face's outputs are both, with fields that are not among their keys.
+    if issubclass(cls, Mapping):
+        return branch("mapping", tuple, lambda node: [node[key] for key in node], containers.build_mapping)
+    if dataclasses.is_dataclass(cls):
+        return by_attribute(name_type(cls), [f.name for f in dataclasses.fields(cls)], containers.build_dataclass)
     return None
+
+
+def _registered(definition: Any) -> tuple[Callable[..., Any], ...]:
+    """The keys, values and builder of a type that is registered with torch's pytree."""
+
+    def keys(node: Any) -> tuple[object, ...]:
+        if definition.flatten_with_keys_fn is None:  # Its context is all that says which child is which.
+            children, context = definition.flatten_fn(node)
+            return tuple(index if context is None else (repr(context), index) for index in range(len(children)))
+        entries = [entry for entry, _ in definition.flatten_with_keys_fn(node)[0]]
+        return tuple(
+            Attribute(entry.name) if hasattr(entry, "name") else getattr(entry, "key", index)
+            for index, entry in enumerate(entries)
+        )
+
+    def build(node: Any, entries: dict[Any, Any]) -> Any:
+        return definition.unflatten_fn([entries[key] for key in keys(node)], definition.flatten_fn(node)[1])
+
+    return keys, lambda node: definition.flatten_fn(node)[0], build
 
 
 class _Branches(dict[type, Branch | None]):
     """A cache that is consulted for every node of every call, and is quicker at that than `lru_cache`."""
 
-    def __missing__(self, kind: type) -> Branch | None:
+    def __missing__(self, cls: type) -> Branch | None:
         if len(self) > _CACHED_TYPES:
             self.clear()
-        return self.setdefault(kind, _make_branch(kind))
+        return self.setdefault(cls, _make_branch(cls))
 
 
 branch_of = _Branches().__getitem__
 """How to walk instances of a type, or `None` if they are leaves."""
 
 
-def flatten(node: Any, leaves: list[Any]) -> Structure:
-    """Add the leaves of a tree to `leaves`, and return its structure."""
-    branch = branch_of(type(node))
-    if branch is None:
-        leaves.append(node)
-        return None
-    children: list[Structure] = []
+def flatten(tree: Any, leaves: list[Any]) -> TreeSpec:
+    """Add the leaves of a tree to `leaves`, and return its spec. Raises `RecursionError` past the limit of nesting."""
+    if branch := branch_of(type(tree)):
+        spec: list[Any] = []
+        _flatten(tree, branch, leaves, spec, 1)
+        return tuple(spec)
+    leaves.append(tree)
+    return (None,)
+
+
+def _flatten(node: Any, branch: Branch, leaves: list[Any], spec: list[Any], depth: int) -> None:
+    if depth > limits.MAX_NESTING:
+        raise RecursionError(f"a value is nested past the limit of {limits.MAX_NESTING} levels, or holds itself")
+    spec.append((branch.kind, branch.keys(node)))
     for child in branch.values(node):
-        children.append(flatten(child, leaves) if branch_of(type(child)) else leaves.append(child))  # type: ignore[func-returns-value]
-    return branch.kind, branch.keys(node), tuple(children)
+        if inner := branch_of(type(child)):
+            _flatten(child, inner, leaves, spec, depth + 1)
+        else:
+            leaves.append(child)
+            spec.append(None)
 
 
 def rebuild(node: Any, leaves: Iterator[Any]) -> Any:
@@ -73,8 +123,10 @@ def rebuild(node: Any, leaves: Iterator[Any]) -> Any:
     branch = branch_of(type(node))
     if branch is None:
         return next(leaves)
-    values = [rebuild(child, leaves) if branch_of(type(child)) else next(leaves) for child in branch.values(node)]
-    return branch.build(node, branch.keys(node), values)
+    entries = {}
+    for key, child in zip(branch.keys(node), branch.values(node), strict=True):
+        entries[key] = rebuild(child, leaves) if branch_of(type(child)) else next(leaves)
+    return branch.build(node, entries)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -84,45 +136,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return rebuild(tree, map(function, leaves))
 
 
-def nodes(structure: Structure, path: Path = ()) -> Iterator[tuple[Path, str | None]]:
+def nodes(spec: TreeSpec) -> Iterator[tuple[Path, Kind | None]]:
     """The path of every node, with its kind of branch. Leaves have `None`, and come in `flatten`'s order."""
-    yield path, structure and structure[0]
-    if structure:
-        for key, child in zip(structure[1], structure[2], strict=True):
-            yield from nodes(child, (*path, key))
-
-
-def _build_mapping(node: Any, keys: Any, values: list[Any]) -> Any:
-    items = dict(zip(keys, values, strict=True))
-    # A dict's subclass is safe to copy, and keeps its attributes so. Any other mapping's copy may share its entries.
-    ways = (_copied, _constructed) if isinstance(node, dict) else (_constructed, _deep_copied)
-    try:
-        return ways[0](node, items)
-    except (TypeError, ValueError):
-        return ways[1](node, items)
-
-
-def _constructed(node: Any, items: dict[Any, Any]) -> Any:
-    built = type(node)(items)
-    if len(built) != len(items):
-        raise TypeError(f"{name_type(type(node))} is not built from its items")
-    return built
-
-
-def _copied(node: Any, items: dict[Any, Any], copier: Callable[[Any], Any] = copy.copy) -> Any:
-    built = copier(node)
-    for key, value in items.items():
-        built[key] = value
-    return built
-
-
-def _deep_copied(node: Any, items: dict[Any, Any]) -> Any:
-    return _copied(node, items, lambda _: copy.deepcopy(node, {id(value): value for value in node.values()}))
-
-
-def _build_dataclass(node: Any, names: Any, values: list[Any]) -> Any:
-    # Not through `__init__`: fields may be frozen or `init=False`, and `__post_init__` has already run.
-    built = copy.copy(node)
-    for name, value in zip(names, values, strict=True):
-        object.__setattr__(built, str(name), value)
-    return built
+    paths: list[Path] = [()]
+    for node in spec:
+        path = paths.pop()
+        yield path, node and node[0]
+        if node:
+            paths += [(*path, key) for key in reversed(node[1])]

@@ -4,7 +4,7 @@
 |-------|-----------------------------------------------------------------------------------------------|
 | 0-3   | the call's key `h` and its complement. `max(h) == ~max(~h)` only if all ranks wrote the same. |
 | 4     | 1 if some rank's payload did not fit in its stripe                                            |
-| 6-    | a stripe for each rank that speaks: a `Row` of bytes, with an int64 length at the end         |
+| 6-    | a stripe for each rank that sends: a `Row` of bytes, with an int64 length at the end         |
 
 A rank fills what is not its own with the least int32, so that the owner's cells survive the merge.
 """
@@ -34,17 +34,17 @@ class Frame:
         self._whole = self._stripes(1)
         self._striped = self._stripes(size)
 
-    def capacity(self, speaker: int | None) -> int:
-        """How many bytes a rank can say in the frame: alone, or (`None`) beside all the others."""
-        rows = self._rows(speaker)
+    def capacity(self, root: int | None) -> int:
+        """How many bytes a rank can put in the frame: alone, or (`None`) beside all the others."""
+        rows = self._rows(root)
         return rows[0].capacity if rows else 0
 
-    def write(self, key: bytes, payload: bytes, rank: int, speaker: int | None) -> None:
+    def write(self, key: bytes, payload: bytes, rank: int, root: int | None) -> None:
         """Start a round with this rank's part."""
         self._memory[:] = self._blank
         fits = not payload
-        if (rows := self._rows(speaker)) and speaker in (None, rank):
-            fits = rows[rank if speaker is None else 0].write(payload)
+        if (rows := self._rows(root)) and root in (None, rank):
+            fits = rows[rank if root is None else 0].write(payload)
         _HEADER.pack_into(self._memory, 0, key, key.translate(_COMPLEMENT), not fits)
 
     def verdict(self) -> tuple[bool, bool]:
@@ -52,16 +52,16 @@ class Frame:
         key, complement, overflowed = _HEADER.unpack_from(self._memory)
         return key.translate(_COMPLEMENT) == complement, bool(overflowed)
 
-    def payloads(self, speaker: int | None) -> list[bytes]:
-        """What each speaking rank said. With more ranks than there is room for stripes, nothing was."""
-        return [row.read() for row in self._rows(speaker)]
+    def payloads(self, root: int | None) -> list[bytes]:
+        """What each sender wrote. With more ranks than there is room for stripes, that is nothing."""
+        return [row.read() for row in self._rows(root)]
 
-    def lengths(self, speaker: int | None) -> list[int]:
-        """How much each speaking rank has to say, if the frame has room for stripes."""
-        return [row.length() for row in self._rows(speaker)]
+    def lengths(self, root: int | None) -> list[int]:
+        """The length of each sender's payload, if the frame has room for stripes."""
+        return [row.length() for row in self._rows(root)]
 
-    def _rows(self, speaker: int | None) -> list[Row]:
-        return self._striped if speaker is None else self._whole
+    def _rows(self, root: int | None) -> list[Row]:
+        return self._striped if root is None else self._whole
 
     def _stripes(self, count: int) -> list[Row]:
         width = (len(self._memory) - _HEADER.size) // count // _LENGTH_BYTES * _LENGTH_BYTES

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from compmodel import tree
-from compmodel.collectives.calls import OPS
+from compmodel.collectives.signature import OPS
 from compmodel.reporting import call_site
 from compmodel.workspace.cells import Reference, as_tensor
 

@@ -44,7 +44,7 @@ def test_a_backend_without_optional_calls_refuses_them_on_either_transport(pair)
         from compmodel.backends.native import GlooModel
 
         class Basic(GlooModel):
-            send, subgroup = cm.ComputationModel.send, cm.ComputationModel.subgroup
+            send = subgroup = None
 
         cm.register_backend("basic", Basic)
         cm.finalize()
@@ -62,7 +62,7 @@ def test_a_backend_without_optional_calls_refuses_them_on_either_transport(pair)
 @pytest.mark.parametrize("pair", ["backend"], indirect=True)
 def test_a_small_call_is_one_round(pair):
     def check():
-        transport = cm.runtime.session.joined().world._channels[None].transport
+        transport = cm.runtime.session.joined().world._comms[None].monitor.links[0]
         value = {"loss": torch.tensor(0.5), "step": 3}
         for call in (cm.broadcast, cm.all_gather, cm.gather, cm.all_reduce, cm.all_gather_cat, cm.assert_same):
             before = transport.step

@@ -22,7 +22,7 @@ def cells(count):
 
 def trade(model, rank):
     outputs, inputs = [cells(9 * (peer != rank)) for peer in (0, 1)], [cells(9 * (peer != rank)) for peer in (0, 1)]
-    model.all_to_all(outputs, inputs, 36)
+    model.all_to_all(outputs, inputs, 36)()
 
 
 PRIMITIVES = {
@@ -83,7 +83,7 @@ def test_a_peer_that_has_done_its_part_may_go_while_another_is_awaited(trio):
         shares = [torch.full((100_000 * (peer != rank and 0 in (peer, rank)),), rank) for peer in range(3)]
         rooms = list(map(torch.empty_like, shares))
         time.sleep(2 * (rank == 1))
-        model.all_to_all(rooms, shares, 800_000)
+        model.all_to_all(rooms, shares, 800_000)()
         model.interrupt()
         return [room.unique().tolist() for room in rooms]
 

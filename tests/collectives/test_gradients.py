@@ -18,27 +18,27 @@ def pooled(tensor):
     return tensor.sin().sum(0)
 
 
-@pytest.mark.parametrize(
-    ("distributed", "alone"),
-    [
-        (lambda x: cm.all_gather_cat({"x": x * 2})["x"], lambda xs: torch.cat(xs) * 2),
-        (lambda x: cm.all_gather([x * x])[0][0], lambda xs: xs[0] * xs[0]),
-        (
-            lambda x: cm.all_gather_cat(x.T, pad_value=0),
-            lambda xs: torch.cat([functional.pad(x.T, (0, 3 - len(x))) for x in xs]),
-        ),
-        (lambda x: cm.all_gather_cat(None if cm.get_rank() == 1 else x), lambda xs: torch.cat(xs[::2])),
-        (lambda x: cm.all_reduce(pooled(x)), lambda xs: sum(map(pooled, xs))),
-        (lambda x: cm.all_reduce([pooled(x), 1], "mean")[0], lambda xs: sum(map(pooled, xs)) / len(xs)),
-        (
-            lambda x: cm.all_reduce(pooled(x), "mean", weight=len(x)),
-            lambda xs: sum(pooled(x) * len(x) for x in xs) / sum(map(len, xs)),
-        ),
-        (lambda x: cm.all_reduce(pooled(x), inplace=True), lambda xs: sum(map(pooled, xs))),
-        (lambda x: cm.all_reduce(0 if cm.get_rank() == 1 else pooled(x)), lambda xs: sum(map(pooled, xs[::2]))),
-        (lambda x: cm.all_reduce(pooled(x), async_op=True).result(), lambda xs: sum(map(pooled, xs))),
-    ],
-)
+FORMS = [
+    (lambda x: cm.all_gather_cat({"x": x * 2})["x"], lambda xs: torch.cat(xs) * 2),
+    (lambda x: cm.all_gather([x * x])[0][0], lambda xs: xs[0] * xs[0]),
+    (
+        lambda x: cm.all_gather_cat(x.T, pad_value=0),
+        lambda xs: torch.cat([functional.pad(x.T, (0, 3 - len(x))) for x in xs]),
+    ),
+    (lambda x: cm.all_gather_cat(None if cm.get_rank() == 1 else x), lambda xs: torch.cat(xs[::2])),
+    (lambda x: cm.all_reduce(pooled(x)), lambda xs: sum(map(pooled, xs))),
+    (lambda x: cm.all_reduce([pooled(x), 1], "mean")[0], lambda xs: sum(map(pooled, xs)) / len(xs)),
+    (
+        lambda x: cm.all_reduce(pooled(x), "mean", weight=len(x)),
+        lambda xs: sum(pooled(x) * len(x) for x in xs) / sum(map(len, xs)),
+    ),
+    (lambda x: cm.all_reduce(pooled(x), inplace=True), lambda xs: sum(map(pooled, xs))),
+    (lambda x: cm.all_reduce(0 if cm.get_rank() == 1 else pooled(x)), lambda xs: sum(map(pooled, xs[::2]))),
+    (lambda x: cm.all_reduce(pooled(x), async_op=True).result(), lambda xs: sum(map(pooled, xs))),
+]
+
+
+@pytest.mark.parametrize(("distributed", "alone"), FORMS)
 def test_backward_sums_over_the_ranks(job, distributed, alone):
     def check():
         rank, size = cm.get_rank(), cm.get_world_size()
@@ -86,3 +86,91 @@ def test_a_contrastive_loss_under_ddp_has_the_gradient_of_one_process(pair):
     torch.testing.assert_close(
         pair.run(lambda: gradient(ddp, cm.all_gather_cat, shards(2)[cm.get_rank()])), [expected] * 2
     )
+
+
+def derivatives(loss, x):
+    """The gradient of a loss, that of a penalty on it, and that of a penalty on the second."""
+    found = []
+    for _ in range(3):
+        found.append(torch.autograd.grad(loss, x, create_graph=True, materialize_grads=True))
+        loss = sum(gradient.square().sum() for gradient in found[-1])
+    return found
+
+
+@pytest.mark.parametrize(("distributed", "alone"), FORMS)
+@pytest.mark.parametrize("job", ["1-shm", "2-backend", "3-shm-tiny"], indirect=True)
+def test_derivatives_of_any_order_are_those_of_one_process(job, distributed, alone):
+    def loss(rank, result):
+        # Rank 0's own gradient is a constant, so nothing of its own leads it into the second pass.
+        return result.sum() if rank == 0 else (rank * result.cos()).sum()
+
+    def check():
+        rank, size = cm.get_rank(), cm.get_world_size()
+        mine, everyone = shards(size)[rank], shards(size)
+        # It keeps each penalty differentiable on a rank whose rows count for nothing.
+        got = derivatives(loss(rank, distributed(mine)) + mine.exp().sum(), [mine])
+        total = sum(loss(other, alone(everyone)) + everyone[other].exp().sum() for other in range(size))
+        torch.testing.assert_close([own for (own,) in got], [each[rank] for each in derivatives(total, everyone)])
+
+    job.run(check)
+
+
+@pytest.mark.parametrize(
+    "collective", [cm.all_reduce, lambda x: cm.all_reduce(x, "mean", weight=2 + cm.get_rank()), cm.all_gather_cat]
+)
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_gradcheck_and_gradgradcheck(pair, collective):
+    class Copied(torch.autograd.Function):
+        """An input that all ranks share. Its gradient is their mean, so the whole job is one function of it."""
+
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return Mean.apply(gradient)
+
+    class Mean(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return cm.all_reduce(x, "mean")
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return Copied.apply(gradient)
+
+    def function(x):
+        return collective((Copied.apply(x) * (cm.get_rank() + 1)).sin()).square()
+
+    def check():
+        x = shards(1)[0][0, :2].detach().requires_grad_()
+        options = {"check_undefined_grad": False}
+        return torch.autograd.gradcheck(function, x, **options) and torch.autograd.gradgradcheck(
+            function, x, torch.ones_like(function(x)).requires_grad_(), **options
+        )
+
+    assert pair.run(check) == [True, True]
+
+
+def test_a_gradient_penalty_through_sync_bn(pair):
+    def penalties(wrap, batch, scale):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3), torch.nn.Tanh()).double()
+        (slope,) = torch.autograd.grad(wrap(model)(batch).square().sum(), batch, create_graph=True)
+        (scale * slope.square().sum()).backward()
+        return slope.detach(), [parameter.grad for parameter in model.parameters()]
+
+    slopes, expected = penalties(lambda model: model, torch.cat(shards(2)), 1)
+    found = pair.run(lambda: penalties(lambda model: cm.auto_model(model, sync_bn=True), shards(2)[cm.get_rank()], 2))
+    torch.testing.assert_close(torch.cat([slope for slope, _ in found]), slopes)
+    torch.testing.assert_close([gradients for _, gradients in found], [expected] * 2)
+
+
+def test_a_rank_of_weight_zero_gets_no_nan(pair):
+    def check():
+        x = torch.ones(2, requires_grad=True)
+        (cm.all_reduce(x, "mean", weight=cm.get_rank()) * torch.inf).sum().backward()
+        return x.grad.tolist()
+
+    assert pair.run(check) == [[0, 0], [torch.inf] * 2]

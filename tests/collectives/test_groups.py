@@ -1,20 +1,30 @@
 """Subgroups, and async calls."""
 
+import gc
+import os
+import resource
 import threading
+import time
 from concurrent.futures import Future
 
+import psutil
 import pytest
 import torch
 from exact import assert_exact
+from support import BACKEND
 
 import compmodel as cm
+
+
+def on_backends_with_groups(test):
+    return pytest.mark.every_backend(pytest.mark.skipif(BACKEND == "xla", reason="XLA has no groups")(test))
 
 
 def test_overlapping_groups_and_one_without_rank_0(trio):
     def check():
         rank = cm.get_rank()
         low, high, single = cm.new_group([0, 1]), cm.new_group([2, 1]), cm.new_group([2])
-        assert cm.new_group(range(1, 3)) is high
+        assert cm.new_group(range(1, 3)).ranks == high.ranks
         for group in (low, high, single):
             if not group.is_member:
                 with pytest.raises(ValueError, match=f"rank {rank}, at test_groups.py.* not a member"):
@@ -122,3 +132,184 @@ def test_an_async_call_returns_before_its_peers_arrive_and_reports_its_own_line(
         return later.result()
 
     assert pair.run(check) == [2, 2]
+
+
+@on_backends_with_groups
+def test_groups_of_the_same_ranks_are_independent(pair):
+    def check():
+        groups, sums = [cm.new_group([0, 1]), cm.new_group([0, 1]), None], {}
+
+        def work(number):
+            value = torch.full((30_000,), 10**number)
+            sums[number] = {cm.all_reduce(value, group=groups[number])[-1].item() for _ in range(20)}
+
+        threads = [threading.Thread(target=work, args=(number,)) for number in range(3)]
+        [thread.start() for thread in threads[:: 1 if cm.get_rank() else -1]]
+        [thread.join() for thread in threads]
+        return sums
+
+    assert pair.run(check) == [{0: {2}, 1: {20}, 2: {200}}] * 2
+
+
+def held():
+    process = psutil.Process()
+    return process.num_fds(), process.num_threads(), sum("compmodel" in m.path for m in process.memory_maps(False))
+
+
+@on_backends_with_groups
+def test_a_group_holds_nothing_before_its_first_call_or_after_its_last(pair):
+    def use(group):
+        assert cm.all_reduce(1, group=group, async_op=True).result() == 2
+        cm.send(1, 1, group=group) if cm.get_rank() == 0 else cm.recv(0, group=group)
+
+    def is_back_at(before):
+        time.sleep(0.3)
+        return all(now <= then for now, then in zip(held(), before, strict=True))
+
+    def check():
+        use(cm.new_group([0, 1]))
+        gc.collect()
+        gc.disable()
+        before = held()
+        unused = [cm.new_group([0, 1]) for _ in range(100)]
+        assert is_back_at(before)
+        for _ in range(5):
+            use(cm.new_group([0, 1]))
+            with cm.new_group([0, 1]) as scoped:
+                use(scoped)
+            use(closed := unused.pop())
+            closed.close()
+            closed.close()
+        gc.enable()
+        cm.new_group([0])
+        assert is_back_at(before)
+        with pytest.raises(cm.UsageError, match=r"close\(\)"):
+            cm.barrier(group=scoped)
+
+    pair.run(check)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_dropped_groups_give_mpi_its_communicators_back(pair):
+    """MPICH has about 2,000."""
+    assert pair.run(lambda: [cm.new_group([0, 1]).size for _ in range(2500)][-1]) == [2, 2]
+
+
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_groups_leave_nothing_in_the_store(pair):
+    def check():
+        store, counts = cm.runtime.session.joined().model._store, []
+        for _ in range(20):
+            cm.barrier(group=cm.new_group([0, 1]))
+            cm.barrier()
+            counts.append(store.num_keys())
+            cm.barrier()
+        return counts[-1] - counts[4]
+
+    assert max(pair.run(check)) <= 0
+
+
+def test_closing_waits_for_the_groups_async_calls(pair):
+    def check():
+        with cm.new_group([0, 1]) as group:
+            time.sleep(0.3 * cm.get_rank())
+            future = cm.all_reduce(1, group=group, async_op=True)
+        return future.result(0)
+
+    assert pair.run(check) == [2, 2]
+
+
+@on_backends_with_groups
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_call_on_a_group_that_a_member_has_closed_names_it_and_spares_the_rest(trio, is_used):
+    def check():
+        group, other = cm.new_group([1, 2]), cm.new_group([1, 2])
+        if is_used and group.is_member:
+            cm.barrier(group=group)
+        if cm.get_rank() == 1:
+            with pytest.raises(cm.PeerError, match="rank 2 had already finished") as caught:
+                cm.barrier(group=group)
+            assert caught.value.ranks == (2,)
+        group.close()
+        return cm.all_reduce(other.is_member and cm.all_reduce(1, group=other))
+
+    assert trio.run(check, timeout=30) == [4] * 3
+
+
+def test_a_timeout_ends_only_its_own_group(trio):
+    def check():
+        group, other = cm.new_group([0, 1, 2]), cm.new_group([0, 2])
+        if cm.get_rank() != 1:
+            with pytest.raises(cm.CollectiveTimeout) as caught:
+                cm.barrier(group=group, timeout=0.5)
+            assert caught.value.ranks == (1,)
+        assert cm.all_reduce(1) == 3
+        if cm.get_rank() != 1:
+            with pytest.raises(cm.CollectiveTimeout):
+                cm.barrier(timeout=0.3)
+            with pytest.raises(cm.CollectiveTimeout, match="failed earlier") as caught:
+                cm.barrier()
+            assert caught.value.ranks == (1,)
+            assert cm.all_reduce(torch.ones(50_000), group=other)[0] == 2
+
+    trio.run(check)
+
+
+def test_a_mismatch_lists_the_ranks_that_differ_from_the_rest(trio):
+    def check():
+        rank, found = cm.get_rank(), []
+        for call in (
+            lambda: cm.barrier(tag=int(rank == 1)),
+            lambda: cm.all_reduce(torch.ones(1 + (rank == 2))),
+            lambda: cm.assert_same(rank),
+            lambda: cm.broadcast(1, src=0 if rank else 9),
+        ):
+            with pytest.raises((cm.MismatchError, ValueError)) as caught:
+                call()
+            found.append(getattr(caught.value, "ranks", None))
+        return found
+
+    assert trio.run(check)[1] == [(1,), (2,), (0, 1, 2), (0,)]
+
+
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_a_group_can_be_made_from_a_store_with_no_job(pair, tmp_path):
+    def check():
+        rank, session = cm.get_rank(), cm.runtime.session
+        cm.finalize()
+        store = torch.distributed.FileStore(str(tmp_path / "store"), -1)
+        with session.group_from_store(
+            store, cm.Topology(rank, 2), (4, 7), cm.runtime.registry.load("gloo"), 30
+        ) as group:
+            assert cm.broadcast(rank, 7, group=group) == 1
+        return session.active()
+
+    assert pair.run(check) == [None, None]
+
+
+def test_an_async_call_copies_no_value_that_it_does_not_send(pair):
+    def check():
+        rank = cm.get_rank()
+        value = threading.Lock() if rank else ["a", "b"]
+        return [call(value, async_op=True).result() for call in (cm.broadcast, cm.scatter)]
+
+    assert pair.run(check) == [[["a", "b"], "a"], [["a", "b"], "b"]]
+
+
+@pytest.mark.parametrize("pair", ["backend"], indirect=True)
+def test_a_timeout_is_kept_with_more_than_1024_files_open(pair):
+    def check():
+        rank, (soft, hard) = cm.get_rank(), resource.getrlimit(resource.RLIMIT_NOFILE)
+        cm.finalize()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+        files = [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]
+        try:
+            cm.initialize("gloo")
+            if rank == 0:
+                with pytest.raises(cm.CollectiveTimeout, match="rank 1 did not arrive"):
+                    cm.barrier(timeout=0.5)
+        finally:
+            [os.close(file) for file in files]
+
+    pair.run(check)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from support import mpiexec, run, started, torchrun, write_script
 
 import compmodel as cm
-from compmodel.transport import segment
+from compmodel.transport.shm import segment
 
 
 def free_port():

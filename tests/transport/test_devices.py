@@ -10,8 +10,7 @@ from support import gpu_ranks, needs_gpu
 
 import compmodel as cm
 from compmodel import limits
-from compmodel.backends import teardown
-from compmodel.backends.native import GlooModel
+from compmodel.backends.native import GlooModel, nccl
 from compmodel.testing import check_backend
 from compmodel.wire.buffers import streams
 
@@ -52,6 +51,11 @@ def use_every_call(device):
 
 def direct_model():
     class Direct(GlooModel):
+        def all_reduce(self, tensor, op):
+            if op == "max":
+                return super().all_reduce(tensor, op)
+            self._links.mesh.group.allreduce([tensor]).wait()
+
         @property
         def direct_device(self):
             assert self.topology.local_rank is not None  # NCCL's is chosen by it.
@@ -61,23 +65,23 @@ def direct_model():
 
 
 @pytest.mark.parametrize("job", ["2-shm", "3-shm-tiny", "3-backend"], indirect=True)
-def test_the_device_lane_with_the_host_as_its_device(job):
+def test_the_device_path_with_the_host_as_its_device(job):
     """NCCL's route through the core, over gloo. It proves nothing of NCCL itself."""
 
     def check():
         cm.register_backend("direct", direct_model())
         cm.finalize()
         cm.initialize("direct")
-        lane = cm.runtime.session.joined().world._channels[None].transport.device_lane
+        path = cm.runtime.session.joined().world._comms[None].transport.device
         with (
             mock.patch.object(limits, "INLINE_BYTES", 0),
-            mock.patch.object(lane, "_watched", wraps=lane._watched) as primitives,
+            mock.patch.object(path, "link", wraps=path.link) as primitives,
         ):
             use_every_call(torch.device("cpu"))
-            used = {call.args[0].__name__ for call in primitives.call_args_list}
+            used = {call.args[1].__name__ for call in primitives.start.call_args_list}
             primitives.reset_mock()
             cm.all_gather(torch.ones(9), async_op=True).result() if cm.get_rank() else cm.all_gather(torch.ones(9))
-            assert not primitives.called
+            assert not primitives.start.called
         return used
 
     assert job.run(check)[0] == {"all_gather", "all_reduce", "all_to_all", "broadcast"}
@@ -92,13 +96,13 @@ def test_a_backend_may_copy_a_ranks_own_part_onto_itself():
     assert saved._version == 0
 
 
-def test_a_lone_rank_keeps_its_tensors_on_the_device_lane(rank_pools):
+def test_a_lone_rank_keeps_its_tensors_on_the_device_path(rank_pools):
     def check():
         cm.finalize()
         cm.register_backend("direct", direct_model())
         cm.initialize("direct")
-        lane = cm.runtime.session.joined().world._channels[None].transport.device_lane
-        with mock.patch.object(lane, "share_step", wraps=lane.share_step) as steps:
+        path = cm.runtime.session.joined().world._comms[None].transport.device
+        with mock.patch.object(path, "all_gather", wraps=path.all_gather) as steps:
             use_every_call(torch.device("cpu"))
         return steps.called
 
@@ -118,13 +122,13 @@ def test_a_device_may_follow_from_a_local_rank_that_no_launcher_gives(pair, tmp_
 
 def test_a_stuck_communicator_holds_up_neither_the_others_nor_the_exit(monkeypatch):
     """With stand-ins for NCCL's groups."""
-    monkeypatch.setattr(teardown, "_SECONDS", 0.2)
+    monkeypatch.setattr(nccl, "_TEARDOWN_SECONDS", 0.2)
     never = threading.Event()
     stuck, healthy = mock.Mock(abort=never.wait), mock.Mock()
-    ending = teardown.NcclTeardown(never)
+    ending = nccl.Teardown()
     ending.add(stuck, failed=True)
     ending.add(healthy, failed=False)
-    ending.run(with_default_group=False)
+    ending.finish(with_default_group=False)
     never.set()
     assert (healthy.abort.call_count, healthy.shutdown.call_count) == (1, 0)
 
@@ -165,9 +169,9 @@ def test_nccls_primitives_on_one_gpu(rank_pools):
         data = torch.arange(8, dtype=torch.uint8, device=cm.device())
         copy = torch.zeros_like(data)
         model.broadcast(data, 0)
-        model.all_gather([data])
+        model.all_gather([data])()
         model.all_reduce(data.view(torch.int32), "sum")
-        model.all_to_all([copy], [data], len(data))
+        model.all_to_all([copy], [data], len(data))()
         assert copy.tolist() == list(range(8))
         cm.finalize()
 

@@ -5,10 +5,8 @@ import torch
 
 import compmodel as cm
 from compmodel import limits
-from compmodel.collectives.channel import Channel
 from compmodel.collectives.group import Group
-from compmodel.transport.backend import BackendTransport
-from compmodel.transport.roll import Roll
+from compmodel.transport.connect import over_backend
 from compmodel.wire.frames import Frame
 
 LARGE = 32 * limits.MIB
@@ -20,7 +18,7 @@ class Mirror(cm.ComputationModel):
     def __init__(self, size):
         self.topology = cm.Topology(0, size)
         self.rounds = self.nbytes = 0
-        self.speaker = None
+        self.root = None
 
     def count(self, *tensors):
         self.rounds += 1
@@ -28,7 +26,7 @@ class Mirror(cm.ComputationModel):
 
     def merge_frame(self, frame):
         self.count(frame)
-        if self.speaker is None:
+        if self.root is None:
             size = self.topology.world_size
             width = (Frame(size).capacity(None) + 8) // 4
             stripes = frame[6 : 6 + size * width].view(size, width)
@@ -51,11 +49,12 @@ class Mirror(cm.ComputationModel):
             tensor.zero_()
 
 
-def cost(size, call, speaker=None):
+def cost(size, call, root=None):
     model = Mirror(size)
-    model.speaker = speaker
+    model.root = root
     group = Group(range(size), 0, model, 60)
-    group._channels[None] = Channel(model, BackendTransport(model, Roll(group.ranks, 0), 60, ""), group.run)
+    comm = group._comms[None]
+    comm.use(over_backend(comm.link))
     call(group)
     group.close()
     return model.rounds, model.nbytes

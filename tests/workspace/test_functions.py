@@ -12,7 +12,7 @@ import torch
 from support import ROOT
 
 import compmodel as cm
-from compmodel.collectives.calls import OPS
+from compmodel.collectives.signature import OPS
 from compmodel.runtime import session
 from compmodel.workspace import EagerTensor, Placeholder, Workspace, all_reduce, create_function
 
@@ -91,7 +91,7 @@ def test_deep_and_widely_shared_graphs_compile():
         (lambda x: create_function([x], x)(1, 2), ValueError, r"takes 1 arguments \(x\), but got 2"),
         (lambda x: create_function([x], x)([1]), ValueError, "'x' is declared with shape"),
         (lambda x: create_function([], x)(), KeyError, "'x' has no value"),
-        (lambda x: create_function(x, x @ x)(1), ValueError, r"the formula at test_workspace_functions.py:\d+"),
+        (lambda x: create_function(x, x @ x)(1), ValueError, r"the formula at test_functions.py:\d+"),
         (lambda x: create_function(x, all_reduce(x[None].max(0)))(1), ValueError, "Pick one tensor"),
         (lambda x: all_reduce(1), TypeError, "not symbolic"),
         (lambda x: all_reduce(x, "median"), ValueError, "'mean'"),
@@ -115,7 +115,7 @@ def test_placeholders_can_be_looked_for_in_lists():
 
 def test_independent_reductions_share_one_round(pair):
     def body():
-        transport = session.joined().world._channels[None].transport
+        transport = session.joined().world._comms[None].monitor.links[0]
 
         def rounds(call):
             before = transport.step

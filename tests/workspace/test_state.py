@@ -259,16 +259,16 @@ def test_restore_rolls_back_a_model_and_its_optimizer(ws):
 
 def test_sync_makes_every_workspace_the_sources_in_one_broadcast(pair):
     def body():
-        rank, channel = cm.get_rank(), cm.runtime.session.joined().world._channels[None]
+        rank, comm = cm.get_rank(), cm.runtime.session.joined().world._comms[None]
         with Workspace().as_default() as ws:
             shared, grown = EagerTensor([rank, rank]), EagerTensor([0.5] * (rank + 1), name="grown")
             view = shared.numpy()
             ws.feed_tensor(f"only/{rank}", rank)
             ws.register_alias(shared, f"alias/{rank}")
             ws.track("model", model := torch.nn.Linear(2, 2))
-            calls = channel.count
+            calls = comm.call_count
             ws.sync(src=1)
-            calls = channel.count - calls
+            calls = comm.call_count - calls
             cm.assert_same(model.state_dict())
             late = Placeholder((), "int64", name="only/1") if rank == 0 else 1
             return calls, view.tolist(), grown.shape, ws.keys(), "alias/0" in ws, "alias/1" in ws, int(late)

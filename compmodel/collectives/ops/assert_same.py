@@ -5,15 +5,16 @@ import hashlib
 import reprlib
 from collections.abc import Iterator
 from pathlib import PurePath
+from types import NoneType
 from typing import Any
 
 import numpy as np
 import torch
 
 from compmodel import limits
-from compmodel.collectives.calls import digest
-from compmodel.collectives.channel import Channel
-from compmodel.collectives.gather import all_gather
+from compmodel.collectives.call import Call
+from compmodel.collectives.ops.all_gather import all_gather_now
+from compmodel.collectives.signature import Finish, Operation, digest
 from compmodel.reporting import Attribute, name_path, name_type
 from compmodel.tree.pairing import Disagreement, describe_node
 from compmodel.tree.walker import Path, branch_of
@@ -29,28 +30,32 @@ Fact = tuple[Path, str]
 """A place in a value, and words that are equal on two ranks exactly when that place is."""
 
 
-def assert_same(channel: Channel, value: Any, device: None) -> None:
+def assert_same(call: Call, value: Any) -> Finish:
     """Raise on every rank unless all hold the same types and bits. The order of a mapping or set does not count."""
     try:
-        message, attachments = channel.encoder.encode(value)
+        message, attachments = call.comm.encoder.encode(value)
     except Exception as error:
-        channel.refuse(error)
+        call.refuse(error)
     # Equal messages prove equal values, and cost far less than an account. Different ones prove nothing.
     is_whole = attachments is None or is_inline(message)
-    proofs = channel.agree(hashlib.sha256(message).digest() if is_whole else b"")
+    proofs = call.agree(hashlib.sha256(message).digest() if is_whole else b"")
     if is_whole and len(set(map(bytes, proofs))) == 1:
-        return
+        return NoneType
     try:
         mine = account(value)
     except Exception as error:
-        channel.refuse(error)
-    if channel.agree_on_layout(digest(channel.call.key, sorted(mine.items())), b"") is not None:
-        return
-    accounts = dict(zip(channel.ranks, all_gather(channel, mine, None), strict=True))
+        call.refuse(error)
+    if call.agree_on_layout(digest(call.signature.key, sorted(mine.items())), b"") is not None:
+        return NoneType
+    accounts = dict(zip(call.comm.ranks, all_gather_now(call, mine), strict=True))
     for name in {name: None for theirs in accounts.values() for name in theirs}:
         found = {rank: theirs.get(name, "nothing") for rank, theirs in accounts.items()}
         if len(set(found.values())) > 1:
-            channel.disagree(Disagreement(name, found, "The value must be the same on every rank. Broadcast it."))
+            raise Disagreement(name, found, "The value must be the same on every rank. Broadcast it.")
+    return NoneType
+
+
+ASSERT_SAME = Operation("assert_same", assert_same)
 
 
 def account(value: Any) -> dict[str, str]:

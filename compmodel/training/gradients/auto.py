@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from compmodel.api import assert_same, broadcast
-from compmodel.collectives.calls import check_wire_dtype
+from compmodel.collectives.signature import check_wire_dtype
 from compmodel.runtime.session import joined
 from compmodel.training.gradients.averager import Averager, averager_of
 from compmodel.training.gradients.batchnorm import synchronize_batch_norms

@@ -92,7 +92,7 @@ RANK_BOUND = _names(
         "accelerate.accelerator": "Accelerator",
         "accelerate.state": "AcceleratorState PartialState",
         "compmodel.collectives.group": "Group",
-        "compmodel.model": "ComputationModel",
+        "compmodel.model.base": "ComputationModel",
         "mpi4py.MPI": "Comm",
         "torch._C._distributed_c10d": "Backend ProcessGroup Store",
         "torch.distributed.device_mesh": "DeviceMesh",

@@ -84,7 +84,7 @@ def assert_same_state(model, alone):
 
 
 def calls_made():
-    return joined().world._channels[None].count
+    return joined().world._comms[None].call_count
 
 
 class Branches(nn.Module):

@@ -1,0 +1,5 @@
+"""MPI, through mpi4py."""
+
+from .model import MpiModel
+
+__all__ = ["MpiModel"]

@@ -1,0 +1,169 @@
+"""gloo's sends and receives, waited for so that a closed connection always ends the wait.
+
+When a connection closes, gloo wakes the transfers that have not begun. It never wakes one that has: a receive that is
+half read, or a send of any size whose write met the reset. Only a timeout ends such a wait, and that closes every
+connection. So they wait on a helper thread, but for the job's own frames, whose latency that would double.
+
+Subgroups share one mesh, each with tags of its own. None of them may close it, so all their waits are on helpers.
+"""
+
+import collections
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from compmodel.model import PeerLost, Wait
+from compmodel.waiting import HelperThreads
+
+# compmodel's watchdog keeps the time. gloo's own timeout would close the connections without a word on who was late.
+FOREVER = timedelta(days=365)
+# A transfer up to this size is written to the socket at once, so the death of its sender cannot cut it in half.
+_WHOLE_BYTES = 48 * 1024
+# For a frame whose receiver is ready. It was written as it was started, unless the connection is gone.
+_WRITTEN = timedelta(seconds=1)
+_PROBE_SECONDS, _JOIN_SECONDS = 0.25, 0.2
+# A transfer that was complete when its connection closed has this many probes to be seen so.
+_PROBES_AFTER_CLOSING = 4
+COLLECTIVE, PAIR = _CHANNELS = range(2)
+_UNUSED_TAG = 2**31 - 1
+
+PeerTensor = tuple[int, torch.Tensor]
+
+
+class _Transfer(NamedTuple):
+    peer: int
+    work: Any
+
+
+class Mesh:
+    """The connections of one gloo process group."""
+
+    def __init__(self, group: Any) -> None:
+        self.group, self.helpers = group, HelperThreads()
+        self._tags_taken = [0] * group.size()
+
+    def take_tags(self, ranks: Sequence[int]) -> list[int]:
+        """The first of some new tags for each rank. Two ranks count alike, as they make groups in one order."""
+        tags = [self._tags_taken[rank] for rank in ranks]
+        for rank in ranks:
+            self._tags_taken[rank] += len(_CHANNELS)
+        return tags
+
+    def probe(self, rank: int) -> Any:
+        """A receive that no one answers. It fails as it starts if the connection has closed."""
+        return self.group.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
+
+    def cut(self) -> None:
+        """From any thread: a receive that times out makes gloo close all its connections. `abort` does not."""
+        if group := self.group:
+            for rank in set(range(group.size())) - {group.rank()}:
+                with contextlib.suppress(AttributeError, RuntimeError):
+                    self.probe(rank).wait(timedelta(milliseconds=1))
+
+    def close(self) -> None:
+        """Release the group. `cut` comes first, or gloo's reset would discard what a slow peer has yet to receive."""
+        self.cut()
+        self.helpers.close(_JOIN_SECONDS)
+        self.group = None
+
+
+class Links:
+    """One model's use of a mesh, between those of its `ranks`. A failed transfer raises `PeerLost`."""
+
+    def __init__(self, mesh: Mesh, ranks: Sequence[int], is_shared: bool) -> None:
+        self.mesh, self._ranks, self._tags, self._is_shared = mesh, ranks, mesh.take_tags(ranks), is_shared
+        self.last_resort = FOREVER
+        """The timeout of a small receive, which a cut link can split all the same."""
+        self._is_interrupted = False
+        self._awaited = 0
+        self._incoming = torch.empty(0, device="cpu")
+
+    def merge(self, frame: torch.Tensor, parent: int | None, children: Sequence[int], channel: int) -> None:
+        """This rank's part in passing a maximum up a tree, and down again."""
+        if self._incoming.shape != frame.shape:
+            with torch.inference_mode(False):
+                self._incoming = torch.empty_like(frame)
+        if self._is_shared or frame.nbytes > _WHOLE_BYTES:
+            self._on_helper(partial(self._merge, frame, parent, children, channel, FOREVER, FOREVER))
+        else:
+            self._merge(frame, parent, children, channel, self.last_resort, _WRITTEN)
+
+    def start(self, incoming: Sequence[PeerTensor], outgoing: Iterable[PeerTensor], channel: int = COLLECTIVE) -> Wait:
+        """Start to receive and to send, all at once."""
+        transfers, group = [], self.mesh.group
+        for begin, parts in ((group.recv, incoming), (group.send, outgoing)):
+            for peer, tensor in parts:  # If one fails, the traceback keeps the others, which gloo may yet complete.
+                transfers.append(self._start(begin, tensor, peer, channel))
+        if self._is_shared or len(transfers) > len(incoming) or any(t.nbytes > _WHOLE_BYTES for _, t in incoming):
+            return partial(self._on_helper, partial(self._wait, FOREVER, *transfers))
+        return partial(self._wait, self.last_resort, *transfers)
+
+    def interrupt(self) -> None:
+        """From any thread: make the wait raise."""
+        self._is_interrupted = True
+        if not self._is_shared:
+            self.mesh.cut()
+
+    def _merge(
+        self,
+        frame: torch.Tensor,
+        parent: int | None,
+        children: Sequence[int],
+        channel: int,
+        receiving: timedelta,
+        sending: timedelta,
+    ) -> None:
+        send, recv = self.mesh.group.send, self.mesh.group.recv
+        for child in children:
+            self._wait(receiving, self._start(recv, self._incoming, child, channel))
+            torch.maximum(frame, self._incoming, out=frame)
+        if parent is not None:
+            # gloo sends only once the receiver has said that it is ready, so that is said first. The answer cannot
+            # overwrite the frame early, because the parent makes it from the frame.
+            answer, question = self._start(recv, frame, parent, channel), self._start(send, frame, parent, channel)
+            # The answer first: a closed connection wakes that wait, and an answer proves that the question has left.
+            self._wait(receiving, answer)
+            self._wait(sending, question)
+        for child in reversed(children):  # Each said that it was ready before it sent its frame.
+            self._wait(sending, self._start(send, frame, child, channel))
+
+    def _start(self, begin: Any, tensor: torch.Tensor, peer: int, channel: int) -> _Transfer:
+        self._raise_if_interrupted()
+        try:
+            return _Transfer(peer, begin([tensor], self._ranks[peer], self._tags[peer] + channel))
+        except RuntimeError as error:
+            raise PeerLost(peer) from error
+
+    def _wait(self, timeout: timedelta, *transfers: _Transfer) -> None:
+        for self._awaited, work in transfers:
+            try:
+                work.wait(timeout)
+            except RuntimeError as error:
+                raise PeerLost(self._awaited) from error
+
+    def _on_helper(self, wait: Callable[[], None]) -> None:
+        failed_probes: collections.Counter[int] = collections.Counter()
+        probed_at = time.monotonic()
+
+        def check() -> None:
+            nonlocal probed_at
+            self._raise_if_interrupted()
+            if time.monotonic() - probed_at >= _PROBE_SECONDS:
+                peer, probed_at = self._awaited, time.monotonic()
+                try:
+                    self.mesh.probe(self._ranks[peer])
+                except RuntimeError as error:
+                    failed_probes[peer] += 1
+                    if failed_probes[peer] > _PROBES_AFTER_CLOSING:
+                        raise PeerLost(peer) from error
+
+        self.mesh.helpers.run(wait, check)
+
+    def _raise_if_interrupted(self) -> None:
+        if self._is_interrupted:
+            raise InterruptedError("the wait was interrupted")

@@ -1,0 +1,129 @@
+"""NCCL, for CUDA tensors."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from compmodel.model import Wait
+from compmodel.topology import Launch, Origin
+from compmodel.waiting import HelperThreads
+
+from .gloo import GlooModel, duration
+
+_TEARDOWN_SECONDS = 10.0
+
+
+class NcclModel(GlooModel):
+    """CUDA tensors go by NCCL, on the caller's stream. Frames and host data go by gloo, and never touch a GPU."""
+
+    torch_backend = "nccl"
+
+    def __init__(self, launch: Launch, timeout: float) -> None:
+        super().__init__(launch, timeout)
+        self._teardown = Teardown()
+
+    @classmethod
+    def obstacle(cls, launch: Launch | None = None) -> str | None:
+        if not (dist.is_available() and dist.is_nccl_available() and torch.cuda.is_available()):
+            return "torch sees no CUDA device, or was built without NCCL. Use gloo."
+        local_ranks, gpus = (launch and launch.topology.nproc_per_node) or 1, torch.cuda.device_count()
+        # Other launchers may show each rank only its own GPU.
+        if local_ranks > gpus and (gpus > 1 or (launch and launch.origin in (Origin.TORCHRUN, Origin.SPAWN))):
+            return f"{local_ranks} ranks would share {gpus} GPUs, which NCCL does not allow."
+        return None
+
+    @property
+    def direct_device(self) -> torch.device:  # type: ignore[override]
+        """This rank's GPU."""
+        return self.device
+
+    def _open(self, store: dist.Store) -> None:
+        super()._open(store)
+        self._nccl_group: Any = None
+
+    @property
+    def _nccl(self) -> Any:
+        """Made at the first CUDA tensor. NCCL connects at its first call, so the ranks need not be in step here."""
+        if self._nccl_group is None:
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = duration(self.timeout)
+            store = dist.PrefixStore("nccl", self._store)
+            self._nccl_group = dist.ProcessGroupNCCL(store, self.topology.rank, self.topology.world_size, options)
+        return self._nccl_group
+
+    # NCCL's `wait` only makes the current stream wait. The host goes on.
+
+    def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
+        if tensor.is_cuda:
+            self._nccl.allreduce(tensor, getattr(dist.ReduceOp, op.upper())).wait()
+        else:
+            super().all_reduce(tensor, op)
+
+    def broadcast(self, tensor: torch.Tensor, src: int) -> None:
+        if tensor.is_cuda:
+            self._nccl.broadcast(tensor, src).wait()
+        else:
+            super().broadcast(tensor, src)
+
+    def all_gather(self, tensors: Sequence[torch.Tensor]) -> Wait | None:
+        if not tensors[0].is_cuda:
+            return super().all_gather(tensors)
+        # With unequal lengths torch makes this a group of broadcasts, one from each rank.
+        wait: Wait = self._nccl.allgather([list(tensors)], [tensors[self.topology.rank]]).wait
+        return wait
+
+    def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> Wait | None:
+        if not inputs[0].is_cuda:
+            return super().all_to_all(outputs, inputs, width)
+        wait: Wait = self._nccl.alltoall(list(outputs), list(inputs), dist.AllToAllOptions()).wait
+        return wait
+
+    def send(self, tensor: torch.Tensor, dst: int) -> None:
+        if tensor.is_cuda:
+            self._nccl.send([tensor], dst, 0).wait()
+        else:
+            super().send(tensor, dst)
+
+    def recv(self, tensor: torch.Tensor, src: int) -> None:
+        if tensor.is_cuda:
+            self._nccl.recv([tensor], src, 0).wait()
+        else:
+            super().recv(tensor, src)
+
+    def close(self, failed: bool) -> None:
+        self._teardown.add(self._nccl_group, failed or self.interrupted)
+        self._nccl_group = None
+        if not self._is_subgroup:  # It is closed after its subgroups.
+            self._teardown.finish(self._give_up_default_group())
+        super().close(failed)
+
+
+class Teardown:
+    """Ends a job's communicators, each on a thread.
+
+    Ending one may wait for the other ranks of the node, and aborting one waits for the stuck kernels of any other.
+    """
+
+    def __init__(self) -> None:
+        self._helpers = HelperThreads()
+        self._has_failed = False
+
+    def add(self, group: Any, failed: bool) -> None:
+        """Start to end a model's process group, if it has made one. A shutdown would wait for a failed job's work."""
+        self._has_failed |= failed
+        if group is not None:
+            # `shutdown` was private before torch 2.7.
+            self._helpers.start(
+                group.abort if self._has_failed else getattr(group, "shutdown", None) or group._shutdown
+            )
+
+    def finish(self, with_default_group: bool) -> None:
+        """Wait for them all, but not for long."""
+        if with_default_group:
+            # torch 2.6 must be given the group, or else it goes on reporting that it is initialized.
+            abort = functools.partial(dist.distributed_c10d._abort_process_group, dist.group.WORLD)
+            self._helpers.start(abort if self._has_failed else dist.destroy_process_group)
+        self._helpers.close(_TEARDOWN_SECONDS)

@@ -1,0 +1,151 @@
+"""How the ranks of the native backend find each other, through one of torch's key-value stores."""
+
+import os
+import secrets
+from collections.abc import Callable
+from datetime import timedelta
+from urllib.parse import urlsplit
+
+import psutil
+import torch.distributed as dist
+
+from compmodel import limits
+from compmodel.errors import CollectiveTimeout, PeerError, RanksError, SetupError
+from compmodel.reporting import call_site, name_ranks
+from compmodel.topology import Launch, Topology
+from compmodel.waiting import Deadline, wait
+
+# How often the processes of this host are counted. By the first time, the launcher has long started them all.
+_COUNT_SECONDS = 1.0
+# Only torchrun's agent sets this one. Many tools set the others.
+_AGENTS_MARK = "TORCHELASTIC_ERROR_FILE"
+# Kept for the life of the process. Were rank 0 to stop and restart its server, a peer could reach the old one.
+_stores: dict[tuple[int, str], dist.Store] = {}
+
+
+def meet(launch: Launch, timeout: float) -> dist.Store:
+    """Wait for every rank, and return a store with nothing in it from any earlier start."""
+    rank, size = launch.topology.rank, launch.topology.world_size
+    if size == 1:
+        return dist.HashStore()
+    store = dist.PrefixStore("compmodel", _open_store(launch, timeout))
+    try:
+        return dist.PrefixStore(_Meeting(store, launch.topology, timeout).token(), store)
+    except dist.DistError as error:
+        raise SetupError(f"rank {rank} lost the job's store while joining. Has rank 0 ended? ({error})") from None
+
+
+class _Meeting:
+    """Rank 0 hands each rank a fresh token, in answer to that rank's own nonce.
+
+    The store may outlive a `finalize` or a torchrun restart. A count of restarts would not tell old keys from new,
+    because the agents of different nodes do not keep the same count.
+    """
+
+    def __init__(self, store: dist.Store, topology: Topology, timeout: float) -> None:
+        self._store, self._rank, self._size = store, topology.rank, topology.world_size
+        self._local_ranks = topology.nproc_per_node or 0
+        self._next_count = _COUNT_SECONDS
+        self._deadline = Deadline(timeout)
+
+    def token(self) -> str:
+        store, nonce = self._store, secrets.token_hex(8)
+        if self._rank == 0:
+            absent = set(range(1, self._size))
+            self._wait_for(lambda: self._welcome(absent, nonce), lambda: sorted(absent))
+            store.set(f"{nonce}/ready", "")
+            return nonce
+        store.set(f"nonce/{self._rank}", nonce)
+        self._wait_for(lambda: store.check([f"welcome/{nonce}"]), lambda: [0])
+        token = store.get(f"welcome/{nonce}").decode()
+        store.set(f"{token}/here/{self._rank}", "")
+        self._wait_for(lambda: store.check([f"{token}/ready"]), lambda: self._absent(token))
+        return token
+
+    def _welcome(self, absent: set[int], token: str) -> bool:
+        for rank in list(absent):
+            if self._store.check([f"{token}/here/{rank}"]):
+                absent.remove(rank)
+            elif self._store.check([f"nonce/{rank}"]):
+                self._store.set(f"welcome/{self._store.get(f'nonce/{rank}').decode()}", token)
+        return not absent
+
+    def _absent(self, token: str) -> list[int]:
+        return [rank for rank in range(1, self._size) if not self._store.check([f"{token}/here/{rank}"])] or [0]
+
+    def _wait_for(self, done: Callable[[], bool], late: Callable[[], list[int]]) -> None:
+        deadline = self._deadline
+
+        def check() -> None:
+            if deadline.has_passed():
+                raise self._error(CollectiveTimeout, late(), f" within {deadline.timeout:g} s")
+            if deadline.waited > self._next_count:
+                self._next_count += _COUNT_SECONDS
+                if _some_have_exited(self._local_ranks):
+                    raise self._error(PeerError, late(), ", and a rank on this host has exited")
+            if deadline.should_warn():
+                deadline.warn(self._rank, call_site(), f"{name_ranks(late())} to join")
+
+        # Polled, because the store's own wait holds back Ctrl-C and cannot say who is missing.
+        wait(done, check, pause=limits.CHECK_SECONDS)
+
+    def _error(self, kind: type[RanksError], late: list[int], how: str) -> RanksError:
+        return kind(
+            f"{name_ranks(late)} did not join{how}. Every rank must call cm.initialize or a collective.\n"
+            f"  rank {self._rank} was joining at {call_site()}",
+            ranks=late,
+        )
+
+
+def _some_have_exited(local_ranks: int) -> bool:
+    """Whether torchrun started this very process, and now has fewer than `local_ranks` of them.
+
+    A rank that exits without ever joining leaves no trace in the store.
+    """
+    try:
+        this = psutil.Process()
+        agent = this.parent()
+        if agent is None or _AGENTS_MARK not in this.environ() or _AGENTS_MARK in agent.environ():
+            return False
+        if not any(word in " ".join(agent.cmdline()) for word in ("torchrun", "torch.distributed", "accelerate")):
+            return False
+        return sum(child.status() != psutil.STATUS_ZOMBIE for child in agent.children()) < local_ranks
+    except psutil.Error:
+        return False
+
+
+def _open_store(launch: Launch, timeout: float) -> dist.Store:
+    if launch.store is not None:
+        return launch.store  # type: ignore[no-any-return]
+    if dist.is_initialized():
+        return dist.distributed_c10d._get_default_store()
+    if launch.address is None:
+        raise SetupError(
+            f"{launch.missing} is not set, and {launch.launcher} does not say where the ranks meet. "
+            "Set MASTER_ADDR and MASTER_PORT on every rank, to rank 0's host and a free port."
+        )
+    key = os.getpid(), launch.address
+    if key not in _stores:
+        _stores[key] = _connect(launch.address, launch.topology.rank, timedelta(seconds=min(timeout, 1e8)))
+        _stores[key].set_timeout(timedelta(seconds=limits.DEFAULT_TIMEOUT))  # It outlives the call that is joining.
+    return _stores[key]
+
+
+def _connect(address: str, rank: int, timeout: timedelta) -> dist.Store:
+    url = urlsplit(address)
+    if url.scheme == "file":
+        return dist.FileStore(url.path, -1)
+    if url.scheme != "tcp" or not url.hostname or not url.port:
+        raise ValueError(f"init_method={address!r} is neither tcp://host:port nor file:///path")
+    is_host = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        # `multi_tenant` lets the program's own `init_process_group` use the same port.
+        return dist.TCPStore(
+            url.hostname, url.port, is_master=is_host, timeout=timeout, wait_for_workers=False, multi_tenant=True
+        )
+    except dist.DistError as error:
+        if is_host:
+            raise SetupError(f"rank 0 cannot listen at {address}. Set MASTER_PORT to a free port. ({error})") from None
+        raise CollectiveTimeout(
+            f"rank 0 did not open the job's store at {address} in time. ({error})", ranks=[0]
+        ) from None

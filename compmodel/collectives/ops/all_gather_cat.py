@@ -1,0 +1,109 @@
+"""`all_gather_cat`: the ranks' values, joined leaf by leaf."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from compmodel.collectives.buffers import Buffers, all_gather_buffers
+from compmodel.collectives.call import Call
+from compmodel.collectives.inplace import aliasing, check_writable, mark_written
+from compmodel.collectives.joining import join
+from compmodel.collectives.ops.all_gather import receive_all
+from compmodel.collectives.signature import Finish, Operation
+from compmodel.tree.pairing import describe_node
+from compmodel.wire.buffers.memory import allocate, bytes_of, copy_into
+from compmodel.wire.buffers.streams import fill
+from compmodel.wire.copies import snapshot
+from compmodel.wire.encode.refusals import too_deep
+from compmodel.wire.messages import TENSOR, Message, Parcel
+
+
+class Into(NamedTuple):
+    """A value, and the tensor that is to take the result."""
+
+    value: Any
+    out: Any
+
+
+def all_gather_cat(call: Call, value: Any) -> Finish:
+    """Every rank's value, joined in rank order. `value` may be an `Into`."""
+    out = None
+    try:
+        if type(value) is Into:
+            value, out = value
+            if not isinstance(out, torch.Tensor) or call.device is not None:
+                raise ValueError("out= must be a tensor, and does not go with device=")
+            check_writable((), out, out.layout is torch.strided)
+            if isinstance(value, torch.Tensor) and aliasing([value, out]):
+                value = value.clone()
+        message, attachments = call.comm.encoder.encode(value)
+    except Exception as error:
+        call.refuse(error)
+    messages = call.agree(message)
+    if type(value) is torch.Tensor and (joined := _receive_in_place(call, value, messages, out)) is not None:
+        return lambda: joined
+    gathered = receive_all(call, value, attachments, messages)
+
+    def finish() -> Any:
+        comm, signature = call.comm, call.signature
+        values = dict(zip(comm.ranks, gathered(), strict=True))
+        try:
+            result = join(values, comm.ranks[comm.rank], signature.dim, signature.pad_value, signature.pad_side)
+        except RecursionError:
+            raise too_deep() from None
+        if out is None:
+            return result
+        if not isinstance(result, torch.Tensor) or (result.dtype, result.shape) != (out.dtype, out.shape):
+            raise ValueError(f"{call.describe()}: out= must be {describe_node(result)}, and is {describe_node(out)}")
+        return out.copy_(result)
+
+    return finish
+
+
+def _snapshot(call: Call, value: Any) -> Any:
+    return Into(snapshot(value.value), value.out) if type(value) is Into else snapshot(value)
+
+
+ALL_GATHER_CAT = Operation("all_gather_cat", all_gather_cat, ("dim", "pad_value", "pad_side"), _snapshot)
+
+
+def _receive_in_place(call: Call, own: torch.Tensor, messages: Sequence[Message], out: Any) -> torch.Tensor | None:
+    """Receive each rank's rows where they belong in the result. `None` unless all sent plain rows of one kind.
+
+    The steps are those of any other `all_gather`, so each rank decides this for itself.
+    """
+    if call.signature.dim != 0 or any(message[0] != TENSOR for message in messages):
+        return None
+    parcels = list(map(Parcel, messages))
+    if any(parcel.skeleton for parcel in parcels):
+        return None
+    entries = [parcel.entries[0] for parcel in parcels]
+    kinds = {(e.dtype, e.shape[1:], e.device, e.requires_grad, e.order, bool(e.shape and e.nbytes)) for e in entries}
+    if kinds != {(own.dtype, own.shape[1:], entries[0].device, False, (), True)}:
+        return None
+    shape = sum([entry.shape[0] for entry in entries]), *own.shape[1:]
+    if out is None:
+        try:
+            out = allocate(own.dtype, shape, call.device or own.device)
+        except RuntimeError:  # The other way reports it, and stays in step.
+            return None
+    elif (out.dtype, out.shape, out.requires_grad) == (own.dtype, shape, False):
+        mark_written([out])
+    else:
+        return None
+
+    by_rank, row, start, span = {}, 0, 0, bytes_of(out)
+    for rank, (parcel, entry) in enumerate(zip(parcels, entries, strict=True)):
+        rows = span[start : start + entry.nbytes] if span else out[row : row + entry.shape[0]]
+        if parcel.data is not None:
+            fill([rows], parcel.data)
+        elif rank == call.comm.rank:
+            copy_into(out[row : row + entry.shape[0]], own)
+            by_rank[rank] = Buffers(parcel.entries, entry.nbytes, [own], False)
+        else:
+            by_rank[rank] = Buffers(parcel.entries, entry.nbytes, [rows], True)
+        row, start = row + entry.shape[0], start + entry.nbytes
+    if by_rank:
+        all_gather_buffers(call, by_rank)
+    return out  # type: ignore[no-any-return]

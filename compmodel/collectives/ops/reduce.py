@@ -1,0 +1,217 @@
+"""`all_reduce` and `reduce`. When the ranks' layouts match, one round carries the numbers and any small tensors."""
+
+import datetime
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from compmodel import tree
+from compmodel.collectives.autograd import LinearMap, Tensors, link
+from compmodel.collectives.call import Call
+from compmodel.collectives.inplace import aliasing, check_writable, mark_written
+from compmodel.collectives.layout import Layout, flatten
+from compmodel.collectives.reduction.alignment import align
+from compmodel.collectives.reduction.kernels import counted, scaled
+from compmodel.collectives.reduction.plan import Column, Plan, Work
+from compmodel.collectives.signature import Finish, Operation, digest
+from compmodel.errors import UnsupportedValueError
+from compmodel.reporting import name_path, name_type
+from compmodel.tensors.casting import cast_array
+from compmodel.tree.pairing import describe_node
+from compmodel.wire.buffers.memory import copy_into
+from compmodel.wire.copies import snapshot
+
+_NUMBERS = (numbers.Number, np.bool_, datetime.timedelta, type(None))
+_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter, np.ndarray)
+# How many leaves the plans of one layout may cover between them.
+_PLANNED_LEAVES = 256
+
+
+class Operands(NamedTuple):
+    """A value with the arguments that the ranks need not agree on."""
+
+    value: Any
+    weight: Any = None
+    out: Any = None
+    function: Callable[[Any, Any], Any] | None = None
+
+
+def reduce(call: Call, value: Any) -> Finish:
+    """The reduction of the ranks' values, on the root if the call has one. `value` may be `Operands`."""
+    signature = call.signature
+    weight = out = function = rebuild = targets = outputs = None
+    try:
+        if type(value) is Operands:
+            value, weight, out, function = value
+            weight = _check_weight(weight) if signature.weighted else None
+        leaves, layout = flatten(value)
+        plan = layout.plans.get(signature) or _plan_for(call, layout)
+        key = plan.key
+        if signature.inplace or out is not None:
+            targets, aliases = _targets(call, plan, leaves, layout, out)
+            key = digest(key, aliases) if aliases and out is None else key
+            # A target that shares memory with another leaf would be read after it is written.
+            outputs = None if plan.differentiable or (aliases and not plan.inline_bytes) else targets
+        payload, work = plan.prepare(call, leaves, weight, outputs)
+    except Exception as error:
+        call.refuse(error)
+
+    payloads = call.agree_on_layout(key, payload)
+    if payloads is None or not layout.is_canonical:
+        columns, leaves, rebuild = align(call, value, leaves, layout)
+        try:
+            plan = Plan(call, columns, has_subclasses=True)
+            if out is not None and [column.spec[:2] for column in plan.dense] != [layout.specs[0][:2]]:  # type: ignore[index]
+                raise ValueError("out= needs a tensor of one shape and dtype on every rank")
+            targets = [leaves[index] for index in plan.indices] if signature.inplace else targets
+            payload, work = plan.prepare(call, leaves, weight, None)
+        except Exception as error:
+            call.refuse(error)
+        payloads = call.agree(payload)
+    reduce_others = plan.exchange(call, work, payloads, leaves, function)
+
+    def finish() -> Any:
+        if reduce_others:
+            reduce_others()
+        if not plan.gets_result:
+            return None
+        results = work.outputs
+        if plan.casts or plan.differentiable or targets:
+            results = _delivered(call, plan, work, leaves, targets)
+        for index, result in zip(plan.indices, results):  # noqa: B905
+            leaves[index] = result
+        if rebuild:
+            return rebuild(leaves)
+        if layout.is_leaf:
+            return leaves[0]
+        if signature.inplace and not plan.others:
+            return value
+        return dict(zip(value, leaves)) if layout.is_flat and type(value) is dict else tree.rebuild(value, iter(leaves))  # noqa: B905
+
+    return finish
+
+
+def _snapshot(call: Call, value: Any) -> Any:
+    if type(value) is Operands:
+        return value._replace(value=snapshot(value.value), weight=snapshot(value.weight))
+    return snapshot(value)
+
+
+_PARAMETERS = "op", "inplace", "missing", "wire_dtype", "weighted"
+ALL_REDUCE = Operation("all_reduce", reduce, _PARAMETERS, _snapshot)
+REDUCE = Operation("reduce", reduce, (*_PARAMETERS, "dst"), _snapshot)
+
+
+def _plan_for(call: Call, layout: Layout) -> Plan:
+    """Check that the leaves can be reduced, and cache their plan."""
+    signature, everyone = call.signature, tuple(range(call.comm.size))
+    for index in () if signature.has_function else layout.others:
+        cls = layout.classes[index]
+        has_arithmetic = issubclass(cls, torch.Tensor) and signature.op in ("sum", "mean", "product")
+        if not (has_arithmetic or issubclass(cls, (*_NUMBERS, np.ndarray))):
+            raise UnsupportedValueError(
+                f"cannot take the {signature.op} of {name_path(layout.paths[index])}, a {name_type(cls)}. "
+                "Leave it out, or pass a function as op."
+            )
+    specs = [None] * len(layout.specs) if signature.has_function else layout.specs
+    columns = [Column(index, layout.paths[index], specs[index], everyone) for index in layout.order]
+    plan = Plan(call, columns, any(layout.classes[index] not in _PLAIN_CLASSES for index in layout.dense))
+    plan.key = digest(signature.key, layout.tree_key if signature.has_function else layout.key)
+    if len(layout.plans) > max(_PLANNED_LEAVES // len(layout.spec), 2):
+        layout.plans.clear()
+    layout.plans[signature] = plan
+    return plan
+
+
+def _targets(call: Call, plan: Plan, leaves: list[Any], layout: Layout, out: Any) -> tuple[list[Any], list[Any]]:
+    """The caller's tensors that take the results, and how they share memory with each other or with the value."""
+    if out is None:
+        for path, leaf, spec in zip(layout.paths, leaves, layout.specs):  # noqa: B905
+            check_writable(path, leaf, spec is not None)
+        targets = list(map(leaves.__getitem__, plan.indices))
+        aliases = aliasing(targets)
+        for position, _, relation in aliases:
+            if relation and (relation[1][1:] != relation[2][1:] or relation[0] % relation[1][1]):  # type: ignore[index]
+                raise ValueError(
+                    f"inplace=True cannot write into {name_path(plan.dense[position].path)}, which shares memory with "
+                    "a leaf of another dtype. Pass a copy."
+                )
+        return targets, aliases
+    if call.signature.inplace or call.device is not None or not (layout.is_leaf and plan.dense):
+        raise ValueError("out= goes with one tensor or array as the value, and with neither inplace= nor device=")
+    wanted, found = (plan.result_dtypes[0], tuple(leaves[0].shape)), flatten(out)[1]
+    if not (found.is_leaf and found.specs[0] and found.specs[0][:2] == wanted):
+        raise ValueError(f"out= must be {wanted[0]} of shape {wanted[1]}, and is {describe_node(out)}")
+    check_writable((), out, True)
+    return [out], aliasing([out, leaves[0]])
+
+
+def _delivered(call: Call, plan: Plan, work: Work, leaves: list[Any], targets: list[Any] | None) -> list[Any]:
+    """The dense results as the caller gets them: in their dtypes and classes, in the graph, and in their targets."""
+    results = list(work.outputs)
+    if plan.casts:
+        results = list(map(cast_array, results, plan.result_dtypes))
+    if plan.differentiable:
+        inputs = [leaves[plan.indices[position]] for position in plan.differentiable]
+        linked = link(inputs, [results[position] for position in plan.differentiable], _linear_map(call, plan, work))
+        for position, result in zip(plan.differentiable, linked, strict=True):
+            # Autograd follows a write into a tensor that it computed. A leaf of its graph only takes the data.
+            target = targets[position] if targets else None
+            is_followed = target is not None and not (target.is_leaf and target.requires_grad)
+            results[position] = target.copy_(result) if is_followed else result  # type: ignore[union-attr]
+    if targets is None:
+        return list(map(_like, map(leaves.__getitem__, plan.indices), results)) if plan.has_subclasses else results
+    for target, result in zip(targets, results):  # noqa: B905
+        if result is not target:
+            copy_into(target, result)
+    mark_written(targets)
+    return targets
+
+
+def _linear_map(call: Call, plan: Plan, work: Work) -> LinearMap:
+    """Each result is the sum over the ranks of a leaf times that rank's share."""
+    group, shares = call.group, []
+    for position in plan.differentiable:
+        weights = counted(plan.dense[position].holders, work.weights)
+        factors = dict(zip(weights, scaled(list(weights.values())), strict=True))
+        own = factors.get(call.comm.rank, 0.0)
+        shares.append(own / sum(factors.values()) if plan.signature.op == "mean" else float(own > 0))
+
+    def weighed(tensors: Tensors) -> Tensors:
+        # A rank that does not count passes on no NaN.
+        return [
+            tensor * share if share else torch.zeros_like(tensor) for tensor, share in zip(tensors, shares, strict=True)
+        ]
+
+    def summed(tensors: Tensors, tag: str) -> Tensors:
+        totals: Tensors = group.run(ALL_REDUCE, (tag, "sum"), tensors)
+        return totals
+
+    name = f"collective {call.comm.call_count}"
+    return LinearMap(lambda xs, tag: summed(weighed(xs), tag), lambda xs, tag: weighed(summed(xs, tag)), name)
+
+
+def _like(leaf: Any, result: Any) -> Any:
+    """A plain result in the class of its leaf, with that one's attributes. A result is no `Parameter`."""
+    if isinstance(leaf, np.ndarray):
+        return result if type(leaf) is np.ndarray else leaf.__array_wrap__(result)
+    if type(leaf) is torch.Tensor or isinstance(leaf, torch.nn.Parameter):
+        return result
+    result = result.as_subclass(type(leaf))
+    vars(result).update(vars(leaf))
+    return result
+
+
+def _check_weight(weight: Any) -> Any:
+    number = weight.item() if getattr(weight, "shape", None) in ((), (1,)) else weight
+    try:
+        is_valid = isinstance(number, numbers.Real) and (number == 0 or 0 < float(number) < math.inf)
+    except OverflowError:
+        is_valid = False
+    if not is_valid:
+        raise ValueError(f"weight={weight!r} is not a finite number of at least 0, within the range of a float")
+    return number if isinstance(number, numbers.Rational) else float(number)

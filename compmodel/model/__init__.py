@@ -1,0 +1,7 @@
+"""`ComputationModel`: what a backend gives, which is a topology and a few primitives on flat tensors."""
+
+from compmodel.model.base import ComputationModel, SerialModel
+from compmodel.model.health import PeerLost
+from compmodel.model.primitives import PointToPoint, Subgroups, Wait, complete
+
+__all__ = ["ComputationModel", "PeerLost", "PointToPoint", "SerialModel", "Subgroups", "Wait", "complete"]

@@ -1,0 +1,96 @@
+"""The primitives that a backend may override for speed, and the abilities that it may add."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from compmodel.topology import Topology
+from compmodel.wire.buffers.memory import CPU
+from compmodel.wire.frames import LEAST
+
+Wait = Callable[[], object]
+"""Blocks until a primitive that was only started is done."""
+
+
+def complete(started: Wait | None) -> None:
+    """Wait for a primitive, if it has returned before it was done."""
+    if callable(started):
+        started()
+
+
+class Primitives(ABC):
+    """Defaults that are built on `all_reduce`. All but the frames take uint8 tensors."""
+
+    topology: Topology
+    overlaps: bool = False
+    """Whether `all_gather` and `all_to_all` return a `Wait`, and make progress before it is called."""
+
+    @abstractmethod
+    def all_reduce(self, tensor: torch.Tensor, op: str) -> None: ...
+
+    def merge_frame(self, frame: torch.Tensor) -> None:
+        """The maximum of a small int32 tensor of fixed size. Every call opens with this."""
+        self.all_reduce(frame, "max")
+
+    def merge_frame_with(self: Any, frame: torch.Tensor, peer: int) -> None:
+        """As `merge_frame`, with one `peer`, in a `PointToPoint` model. Every `cm.send` and `cm.recv` opens with it."""
+        if peer < self.topology.rank:
+            self.send(frame, peer)
+            self.recv(frame, peer)
+        else:
+            self.recv(theirs := torch.empty_like(frame), peer)
+            self.send(torch.maximum(frame, theirs, out=frame), peer)
+
+    def broadcast(self, tensor: torch.Tensor, src: int) -> None:
+        """Copy the tensor of rank `src` to every rank."""
+        complete(self.all_gather([tensor if rank == src else tensor[:0] for rank in range(self.topology.world_size)]))
+
+    def all_gather(self, tensors: Sequence[torch.Tensor]) -> Wait | None:
+        """Copy `tensors[r]` from each rank `r` to every rank. Lengths differ, and may be 0."""
+        spans = [-(-len(tensor) // 4) for tensor in tensors]
+        cells = torch.full((sum(spans),), LEAST, dtype=torch.int32, device=CPU)
+        stripes = [part.view(torch.uint8)[: len(t)] for part, t in zip(cells.split(spans), tensors, strict=True)]
+        stripes[self.topology.rank].copy_(tensors[self.topology.rank])
+        self.all_reduce(cells, "max")
+        for rank, (tensor, stripe) in enumerate(zip(tensors, stripes, strict=True)):
+            if rank != self.topology.rank:
+                tensor.copy_(stripe)
+        return None
+
+    def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> Wait | None:
+        """Send `inputs[r]` to rank `r`, and receive `outputs[r]` from it. No tensor on any rank is longer than `width`.
+
+        A rank's own two are empty.
+        """
+        rank, size = self.topology.rank, self.topology.world_size
+        table = torch.zeros(size, width, dtype=torch.uint8, device=CPU)
+        for sender, output in enumerate(outputs):
+            for row, tensor in zip(table, inputs if sender == rank else (), strict=False):
+                row[: len(tensor)] = tensor
+            self.broadcast(table.view(-1), sender)
+            output.copy_(table[rank, : len(output)])
+        return None
+
+
+@runtime_checkable
+class PointToPoint(Protocol):
+    """What `cm.send` and `cm.recv` need of a model."""
+
+    def send(self, tensor: torch.Tensor, dst: int) -> None:
+        """Send to one rank."""
+
+    def recv(self, tensor: torch.Tensor, src: int) -> None:
+        """Receive what `send` sent."""
+
+
+@runtime_checkable
+class Subgroups(Protocol):
+    """What `cm.new_group` needs of a model."""
+
+    def subgroup(self, ranks: Sequence[int]) -> Any:
+        """A new model of the sorted `ranks`, or `None` on other ranks. Called on every rank, in one order.
+
+        Its calls must not pair with those of any other model, even one of the same ranks.
+        """

@@ -1,0 +1,159 @@
+"""Transfers and reductions of any size, in bounded steps over a data path."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+import torch
+
+from compmodel.transport.health.status import CallInfo
+from compmodel.transport.path import ALIGNMENT, DataPath
+from compmodel.wire.buffers.streams import Span, Stream, unpack
+from compmodel.wire.garbage import uncollected
+from compmodel.wire.messages import Message
+
+Stages = Iterator[bool]
+"""Work that yields whenever it has started a step, and waits for that step when it is resumed."""
+
+
+class Kernel(Protocol):
+    """Combines the ranks' parts of a reduction."""
+
+    summed_as: torch.dtype | None
+    """The dtype in which a backend's own sum, followed by `finish_sum`, gives the same result, if there is one."""
+
+    def __call__(self, parts: Sequence[Span], out: Span) -> None:
+        """Write the result to `out`, which may be one of the parts."""
+
+    def finish_sum(self, out: Span) -> None:
+        """Turn a sum into the result."""
+
+
+def discarding(path: DataPath) -> Stream:
+    """A sink that keeps nothing, so that a rank which cannot take a value still stays in step."""
+    return Stream(itertools.repeat(path.scratch(1 << 16)), device=path.device)
+
+
+def all_gather(path: DataPath, call: CallInfo, sizes: Sequence[int], streams: Sequence[Stream]) -> None:
+    """Send the `sizes[r]` bytes of each rank `r` to all. `streams` holds this rank's source and its sinks."""
+    largest = max(sizes)
+    if not largest or path.size == 1:
+        return
+    width = path.all_gather_bytes(sum(map(bool, sizes)), largest)
+    for start in range(0, largest, width):
+        counts = _counts(sizes, start, width)
+        spans = list(map(Stream.take, streams, counts))
+        path.all_gather(call, spans[path.rank], counts, spans)()
+    for stream in streams:
+        stream.close()
+
+
+def all_gather_payloads(path: DataPath, call: CallInfo, payload: bytes, sizes: Sequence[int]) -> list[Message]:
+    """Each rank's payload, where those were too long for their round."""
+    payloads = [memoryview(payload) if rank == path.rank else path.scratch(size) for rank, size in enumerate(sizes)]
+    all_gather(path, call, sizes, [Stream([memory]) for memory in payloads])
+    return payloads
+
+
+def all_to_all(
+    path: DataPath,
+    call: CallInfo,
+    sources: Sequence[tuple[Stream, int]],
+    sinks: Sequence[tuple[Stream, int]],
+    largest: int,
+) -> None:
+    """Send each rank a stream of its own, given with its size. All ranks pass the same bound, `largest`."""
+    width = path.all_to_all_bytes()
+    for start in range(0, largest if path.size > 1 else 0, width):
+        inputs = [stream.take(max(0, min(width, size - start))) for stream, size in sources]
+        counts = _counts([size for _, size in sinks], start, width)
+        outputs = [stream.take(count) for (stream, _), count in zip(sinks, counts, strict=True)]
+        path.all_to_all(call, inputs, counts, outputs, min(width, largest - start))()
+    for stream, _ in sinks:
+        stream.close()
+
+
+def reduce(
+    path: DataPath, call: CallInfo, source: Stream, sink: Stream | None, nbytes: int, kernel: Kernel, root: int | None
+) -> None:
+    """Reduce the ranks' sources into the sink of every rank, or of `root` alone."""
+    summed_as = kernel.summed_as if root is None and path.can_sum(kernel.summed_as) else None
+    width = path.all_to_all_bytes() * path.size
+    for start in range(0, nbytes, width):
+        count = min(width, nbytes - start)
+        spans = uncollected(source.take, count)
+        outputs = uncollected(sink.take, count) if sink else []
+        out = path.contiguous(outputs, copy=False) if sink else path.scratch(count)
+        if summed_as:
+            out[:] = path.contiguous(spans)
+            path.sum(call, out, summed_as)
+            kernel.finish_sum(out)
+        else:
+            is_short = path.size == 1 or (path.size == 2 and count <= width // 2)
+            algorithm = _swap_and_reduce if is_short else _reduce_scatter_and_gather
+            _pipeline(algorithm(path, call, *segment, kernel, root) for segment in _segments(path, spans, out))
+        if len(outputs) > 1:
+            unpack(out, outputs)
+    if sink:
+        sink.close()
+
+
+def _segments(path: DataPath, spans: list[Span], out: Span) -> list[tuple[list[Span], Span]]:
+    """A chunk's input and output, in pieces whose transfers can overlap with each other's arithmetic."""
+    if path.overlap_bytes is None or len(out) <= (width := path.overlap_bytes * path.size):
+        return [(spans, out)]
+    whole = path.contiguous(spans)
+    return [([whole[start : start + width]], out[start : start + width]) for start in range(0, len(out), width)]
+
+
+def _pipeline(segments: Iterable[Stages]) -> None:
+    """Start each segment's first step before resuming the earlier segments."""
+    running: list[Stages] = []
+    for segment in segments:
+        running = [stages for stages in (segment, *running) if next(stages, False)]
+    while running:
+        running = [stages for stages in running if next(stages, False)]
+
+
+def _swap_and_reduce(
+    path: DataPath, call: CallInfo, spans: list[Span], out: Span, kernel: Kernel, root: int | None
+) -> Stages:
+    """Two ranks move no more by swapping everything. That doubles the arithmetic, but saves a short sum a step."""
+    sizes = [0 if rank == root else len(out) for rank in range(path.size)]
+    step = path.all_gather(call, [] if path.rank == root else spans, sizes, None)
+    yield True
+    parts = step()
+    if path.rank == root:
+        parts[root] = path.contiguous(spans)
+    if root in (None, path.rank):
+        kernel(parts, out)
+
+
+def _reduce_scatter_and_gather(
+    path: DataPath, call: CallInfo, spans: list[Span], out: Span, kernel: Kernel, root: int | None
+) -> Stages:
+    """Each rank reduces one slice and sends it on, so a rank's traffic does not grow with the ranks."""
+    me, ranks, mine = path.rank, range(path.size), path.contiguous(spans)
+    width = -(-len(mine) // (path.size * ALIGNMENT)) * ALIGNMENT
+    inputs, outputs = ([span[rank * width : (rank + 1) * width] for rank in ranks] for span in (mine, out))
+    sizes = list(map(len, outputs))
+    others = [[] if rank == me else [inputs[rank]] for rank in ranks]
+    step = path.all_to_all(call, others, [0 if rank == me else sizes[me] for rank in ranks], None, width)
+    yield True
+    parts = step()
+    parts[me] = inputs[me]
+    if sizes[me]:
+        kernel(parts, outputs[me])
+    if root is None:
+        step = path.all_gather(call, [outputs[me]], sizes, [[span] for span in outputs])
+    else:
+        wanted = [size if me == root != rank else 0 for rank, size in enumerate(sizes)]
+        to_root = [[outputs[me]] if rank == root != me else [] for rank in ranks]
+        step = path.all_to_all(call, to_root, wanted, [[s[:n]] for s, n in zip(outputs, wanted, strict=True)], width)
+    yield True
+    step()
+
+
+def _counts(sizes: Sequence[int], start: int, width: int) -> list[int]:
+    end = start + width
+    return [width if size >= end else size - start if size > start else 0 for size in sizes]

@@ -1,0 +1,1 @@
+"""Rounds and steps through a model's primitives."""

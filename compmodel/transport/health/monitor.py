@@ -1,0 +1,140 @@
+"""The peer monitor: it decides when a wait must end, and names the ranks that are the cause."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from traceback import walk_stack
+
+import psutil
+
+from compmodel.errors import CollectiveTimeout, Error, PeerError, RanksError
+from compmodel.reporting import call_site, name_ranks
+from compmodel.transport.health.status import Link, RankStatus, State
+from compmodel.waiting import Deadline
+
+# A rank may exit just after its last call, while another is still completing that call.
+_DEATH_GRACE_SECONDS = 0.5
+
+Statuses = Mapping[int, RankStatus]
+
+
+def process_space() -> str | None:
+    """Equal for two processes exactly when each one's pid means the same to the other. `None` if that is unknown."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return None
+
+
+def is_alive(process: psutil.Process) -> bool:
+    """Whether a process still runs. A zombie does not, nor does a stranger that was given its pid."""
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+class PeerMonitor:
+    """Watches a group's members over all its links. Peers are positions in the group; errors give global ranks."""
+
+    def __init__(self, ranks: Sequence[int], rank: int) -> None:
+        self.ranks, self.rank = ranks, rank
+        self.peers = [peer for peer in range(len(ranks)) if peer != rank]
+        self.links: list[Link] = []
+        self.failure: BaseException | None = None
+        """Why this rank has left the group, once it has."""
+        self._processes: dict[int, psutil.Process] = {}
+        self._dead_since: dict[int, float] = {}
+
+    def abandon(self, error: BaseException) -> None:
+        """Give up for good, and tell the peers why. A wait on another thread ends with `error`."""
+        if self.failure is None:
+            self.failure = error
+            state = State.TIMED_OUT if isinstance(error, CollectiveTimeout) else State.GAVE_UP
+            cause = str(error) if isinstance(error, Error) else f"{type(error).__name__} in the middle of a call"
+            blamed = error.ranks if isinstance(error, RanksError) else ()
+            for link in self.links:
+                link.post(RankStatus(link.step - 1, state, f"gave up: {cause}", blamed))
+        for link in self.links:
+            link.interrupt()
+
+    def close(self, traceback: str | None = None) -> None:
+        """Leave the group without waiting, with the `traceback` that ends this rank, if one does."""
+        if self.failure is None:
+            self.failure = PeerError("this rank has finalized")
+            ending = (State.RAISED, f"raised:\n{traceback}") if traceback else (State.FINISHED, "")
+            for link in self.links:
+                link.post(RankStatus(link.step, *ending))
+        while self.links:
+            self.links.pop().close()
+
+    def watch(self, peer: int, pid: int) -> None:
+        """Follow a peer that is a process on this host."""
+        try:
+            self._processes[peer] = psutil.Process(pid)
+        except psutil.NoSuchProcess:
+            self._dead_since[peer] = time.monotonic()
+
+    def dead(self, grace: float = _DEATH_GRACE_SECONDS) -> list[int]:
+        """The peers that have been seen gone for `grace` seconds."""
+        now = time.monotonic()
+        for peer, process in self._processes.items():
+            if not is_alive(process):
+                self._dead_since.setdefault(peer, now)
+        return [peer for peer, since in self._dead_since.items() if now - since >= grace]
+
+    def check(self, link: Link, deadline: Deadline, where: str | int) -> Error | None:
+        """The error that should end a wait now, if any. A long one is logged with `where`: a line or a thread."""
+        step, dead, has_passed, should_warn = link.step, self.dead(), deadline.has_passed(), deadline.should_warn()
+        statuses = link.statuses(is_urgent=bool(dead) or has_passed or should_warn)
+        if error := self.diagnose(step, statuses or {}, dead):
+            return error
+        if has_passed:
+            late, name = self.late(step, statuses)
+            return CollectiveTimeout(
+                f"{name} did not arrive within {deadline.timeout:g} s. "
+                "Is it stuck, in a send or recv, or waiting on another group? If it is only slow, raise the timeout.",
+                ranks=late,
+            )
+        if should_warn:
+            deadline.warn(
+                self.ranks[self.rank],
+                where if isinstance(where, str) else _site_of(where),
+                self.late(step, statuses)[1],
+            )
+        return None
+
+    def diagnose(self, step: int, statuses: Statuses, dead: Sequence[int]) -> Error | None:
+        """Why `step` can never complete, if it cannot. A death comes first, as it may be what made others leave."""
+        left = {peer: s for peer, s in statuses.items() if s.state != State.WAITING and peer != self.rank}
+        if died := [self.ranks[peer] for peer in dead if peer not in left]:
+            return PeerError(f"{name_ranks(died)} died, or has exited. Its own output may say why.", ranks=died)
+        missing = {self.ranks[peer]: status for peer, status in left.items() if status.step < step}
+        if finished := [rank for rank, status in missing.items() if status.state == State.FINISHED]:
+            return PeerError(
+                f"{name_ranks(finished)} had already finished. Every rank must make the same number of calls. "
+                "Does one have fewer batches?",
+                ranks=finished,
+            )
+        for rank, status in sorted(missing.items(), key=lambda item: item[1].state):
+            kind = CollectiveTimeout if status.state == State.TIMED_OUT else PeerError
+            return kind(f"rank {rank} {status.reason}", ranks=status.blamed or [rank])
+        return None
+
+    def late(self, step: int, statuses: Statuses | None) -> tuple[list[int], str]:
+        """The global ranks that have not reached `step`, and their name. If the statuses do not tell, all the peers."""
+        known = statuses or {}
+        late = [p for p in self.peers if p not in known or (known[p].step < step and known[p].state == State.WAITING)]
+        is_certain = (statuses is not None and late) or len(self.peers) == 1
+        ranks = [self.ranks[peer] for peer in late or self.peers]
+        return ranks, name_ranks(ranks) if is_certain else f"one of {name_ranks(ranks)}"
+
+
+def _site_of(thread: int) -> str:
+    """The user's line on a waiting thread. Its innermost frames may be those of a backend's library."""
+    frames = (frame for frame, _ in walk_stack(sys._current_frames().get(thread)))
+    return call_site(
+        next((f for f in frames if f.f_globals.get("__name__", "").startswith("compmodel.transport")), None)
+    )

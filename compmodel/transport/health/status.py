@@ -1,0 +1,70 @@
+"""What a rank tells its peers about itself, and the links over which it does."""
+
+import enum
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+_LONGEST_REASON = 2500
+
+
+class CallInfo(Protocol):
+    """What a transport knows of the call that it serves."""
+
+    timeout: float
+    queued_at: str | None
+    """The user's line, if the call runs on another thread than the one that made it."""
+
+
+class State(enum.IntEnum):
+    """Of the ranks that have left, the least is the likeliest cause: the last two may only have followed another."""
+
+    WAITING, FINISHED, RAISED, GAVE_UP, TIMED_OUT = range(5)
+
+
+class RankStatus(NamedTuple):
+    """Where a rank is."""
+
+    step: int
+    """The step that it waits in or, once it has left, the last that it completed."""
+    state: int = State.WAITING
+    reason: str = ""
+    blamed: Sequence[int] = ()
+    """The global ranks that made it give up, if others did."""
+    scope: str = ""
+    """Whose steps are counted, where a group and its pairs post to one place."""
+
+    def pack(self) -> bytes:
+        """The status as bytes. A long reason keeps its end, where a traceback says most."""
+        return json.dumps(self._replace(reason=self.reason[-_LONGEST_REASON:])).encode()
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "RankStatus | None":
+        """`None` for a status that is empty, or still being written."""
+        try:
+            return cls(*json.loads(data))
+        except (ValueError, TypeError):
+            return None
+
+
+class Link(ABC):
+    """A medium in which ranks wait for each other, as the peer monitor sees it."""
+
+    step = 0
+    """How many steps this rank has started here. All ranks take the same ones."""
+
+    @abstractmethod
+    def post(self, status: RankStatus) -> None:
+        """Replace this rank's status."""
+
+    @abstractmethod
+    def statuses(self, is_urgent: bool) -> Mapping[int, RankStatus] | None:
+        """The peers' statuses. `None` if they cannot be had, or if they are costly and it is not urgent."""
+
+    def interrupt(self) -> None:  # noqa: B027
+        """From any thread: end a wait that cannot see the monitor's failure by itself."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the medium."""

@@ -1,0 +1,90 @@
+"""The two interfaces of a transport: the round that opens every call, and the data path for its bulk steps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from compmodel.transport.health.status import CallInfo
+from compmodel.wire.buffers.streams import Span, pack
+from compmodel.wire.messages import Message
+
+Outputs = Sequence[Sequence[Span]] | None
+"""For each sender, the spans that its bytes fill. With `None`, the step lends its own memory until the next starts."""
+Step = Callable[[], list[Span]]
+"""Waits for a step that has been started. If the step lends its memory, this returns each rank's bytes."""
+
+ALIGNMENT = 64
+"""Steps and slices start at multiples of this, which no element straddles."""
+
+
+def aligned_part(total: int, parts: int) -> int:
+    """The aligned size of one of `parts` that fit in `total` bytes, if any do."""
+    return max(total // parts // ALIGNMENT, 1) * ALIGNMENT
+
+
+class Round(Protocol):
+    """A small, blocking exchange."""
+
+    def agree(self, call: CallInfo, key: bytes, payload: bytes, root: int | None) -> Sequence[Message] | None:
+        """Compare the ranks' 8-byte keys, and return `None` on all if they differ.
+
+        Otherwise returns every rank's payload or, with `root`, a list of just that rank's.
+        """
+
+    def capacity(self, root: int | None) -> int:
+        """The size of a payload that costs `agree` no more than an empty one."""
+
+
+class DataPath(ABC):
+    """Moves one bounded step of bytes. All ranks start the same steps in the same order."""
+
+    rank: int
+    size: int
+    device: torch.device | None = None
+    """Where the spans lie. `None` is the host."""
+    overlap_bytes: int | None = None
+    """The size of steps that are worth running side by side. With `None`, a step must end before the next starts."""
+
+    @abstractmethod
+    def all_gather_bytes(self, senders: int, total: int) -> int:
+        """How much each of `senders` ranks should give to one `all_gather`, of the `total` that the largest has."""
+
+    @abstractmethod
+    def all_to_all_bytes(self) -> int:
+        """How much a rank may give to each other rank in one `all_to_all`."""
+
+    @abstractmethod
+    def all_gather(self, call: CallInfo, spans: Sequence[Span], sizes: Sequence[int], outputs: Outputs) -> Step:
+        """Start to give `spans` to every rank, and to take `sizes[r]` bytes from each rank `r`."""
+
+    @abstractmethod
+    def all_to_all(
+        self, call: CallInfo, inputs: Sequence[Sequence[Span]], sizes: Sequence[int], outputs: Outputs, width: int
+    ) -> Step:
+        """Start to give `inputs[r]` to rank `r`, and to take `sizes[r]` bytes from it. No part exceeds `width`."""
+
+    def can_sum(self, dtype: object) -> bool:
+        """Whether `sum` takes this dtype, and beats moving the parts and adding them here."""
+        return False
+
+    def sum(self, call: CallInfo, span: Span, dtype: torch.dtype) -> None:
+        """Replace `span` by its sum over the ranks."""
+        raise NotImplementedError
+
+    def scratch(self, size: int) -> Span:
+        """Uninitialised memory where this path's spans lie."""
+        if self.device is None:
+            return np.empty(size, np.uint8).data
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def contiguous(self, spans: Sequence[Span], copy: bool = True) -> Span:
+        """`spans` as one span: itself if there is just one, or else scratch memory, filled from them if `copy`."""
+        if len(spans) == 1:
+            return spans[0]
+        span = self.scratch(sum(map(len, spans)))
+        if copy:
+            pack(spans, span)
+        return span

@@ -1,0 +1,1 @@
+"""Rounds and steps between ranks that share a host."""

@@ -1,0 +1,188 @@
+"""The round and the data path of ranks that share a host.
+
+In each step a rank writes its slot, posts every peer's semaphore, and takes one post from each peer. Steps alternate
+between two sides of slots and semaphores. A rank cannot finish step `n + 1` before all have begun it, so when it
+writes step `n + 2`, no one is still reading step `n`. Meanwhile writing one step overlaps with reading the last.
+The semaphores also order the writes, which a flag in memory would not do on ARM.
+"""
+
+import _signal  # type: ignore[import-not-found, unused-ignore]
+import signal
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from compmodel import limits
+from compmodel.transport import algorithms
+from compmodel.transport.health.monitor import PeerMonitor
+from compmodel.transport.health.status import CallInfo, Link, RankStatus
+from compmodel.transport.path import DataPath, Outputs, Step, aligned_part
+from compmodel.transport.shm import segment as segments
+from compmodel.transport.shm.segment import SLOT_HEADER_BYTES, STATUS_BYTES, Segment
+from compmodel.waiting import Deadline, wait
+from compmodel.wire.buffers.streams import Span, pack, unpack
+from compmodel.wire.messages import Message
+
+# The call's key, the payload's length and the step. A small payload follows in the same cache line.
+_HEADER = struct.Struct("<8sQQ")
+_HEADER_BYTES = _HEADER.size
+_write_header, _read_header = _HEADER.pack_into, _HEADER.unpack_from
+_NO_KEY = bytes(8)
+# Reading a semaphore takes about 40 ns. Falling asleep and being woken takes a thousand times that.
+_SPINS = 5000
+_SMALLEST_STEP = 64 * limits.KIB
+_STEPS_TO_OVERLAP = 8
+_SIGNALS = [int(number) for number in signal.valid_signals()]
+
+
+class _Side(NamedTuple):
+    mine: int
+    slots: list[int]
+    posts: list[Callable[[], None]]
+    semaphore: Any
+    data: list[memoryview]
+
+
+class ShmLink(DataPath, Link):
+    """Rounds and steps in a segment that all the ranks have mapped. They share its slots, and count as one series."""
+
+    def __init__(self, monitor: PeerMonitor, segment: Segment, spin: bool) -> None:
+        self.rank, self.size = monitor.rank, len(monitor.ranks)
+        self._monitor, self._segment, self._memory = monitor, segment, segment.memory
+        self._capacity = segment.slot_bytes
+        self._stripe = aligned_part(segment.slot_bytes, self.size)
+        self._spins = range(_SPINS if spin else 1)
+        self._sides = [self._side(0), self._side(1)]
+        self.step = 0
+        monitor.links.insert(0, self)  # Its status is the quickest to post.
+
+    def _side(self, side: int) -> _Side:
+        slots = [self._segment.slot_at(rank, side) for rank in range(self.size)]
+        semaphores = self._segment.semaphores[side::2]
+        data = [memoryview(self._memory)[at + SLOT_HEADER_BYTES :][: self._capacity] for at in slots]
+        posts = [semaphores[peer].release for peer in self._monitor.peers]
+        return _Side(slots[self.rank], slots, posts, semaphores[self.rank], data)
+
+    def agree(self, call: CallInfo, key: bytes, payload: bytes, root: int | None) -> list[Message] | None:
+        self.step = step = self.step + 1
+        mine, slots, posts, semaphore, _ = self._sides[step & 1]
+        memory, capacity, length = self._memory, self._capacity, len(payload)
+        _write_header(memory, mine, key, length, step)
+        if 0 < length <= capacity:
+            memory[mine + _HEADER_BYTES : mine + _HEADER_BYTES + length] = payload
+        for post in posts:
+            post()
+        self._await_peers(call, posts, semaphore)
+
+        payloads: list[Message] = []
+        overflowed = length > capacity
+        for slot in slots:
+            if slot == mine:
+                payloads.append(payload)
+                continue
+            their_key, length, _ = _read_header(memory, slot)
+            if their_key != key:
+                return None
+            if length > capacity:
+                overflowed, length = True, 0
+            payloads.append(memory[slot + _HEADER_BYTES : slot + _HEADER_BYTES + length] if length else b"")
+        if overflowed:
+            lengths = [_read_header(memory, slot)[1] for slot in slots]
+            payloads = algorithms.all_gather_payloads(self, call, payload, lengths)
+        return payloads if root is None else [payloads[root]]
+
+    def capacity(self, root: int | None) -> int:
+        return min(limits.INLINE_BYTES, self._capacity)
+
+    def all_gather_bytes(self, senders: int, total: int) -> int:
+        # Several steps even for a mid-sized value, so that copying out overlaps with copying in.
+        return min(self._capacity, max(_SMALLEST_STEP, aligned_part(total, _STEPS_TO_OVERLAP)))
+
+    def all_to_all_bytes(self) -> int:
+        return self._stripe
+
+    def all_gather(self, call: CallInfo, spans: Sequence[Span], sizes: Sequence[int], outputs: Outputs) -> Step:
+        return partial(self._complete, call, self._publish([spans]), 0, sizes, outputs)
+
+    def all_to_all(
+        self, call: CallInfo, inputs: Sequence[Sequence[Span]], sizes: Sequence[int], outputs: Outputs, width: int
+    ) -> Step:
+        return partial(self._complete, call, self._publish(inputs), self.rank * self._stripe, sizes, outputs)
+
+    def _publish(self, stripes: Sequence[Sequence[Span]]) -> _Side:
+        self.step += 1
+        side = self._sides[self.step & 1]
+        _write_header(self._memory, side.mine, _NO_KEY, 0, self.step)
+        for index, spans in enumerate(stripes):
+            pack(spans, side.data[self.rank], index * self._stripe)
+        for post in side.posts:
+            post()
+        return side
+
+    def _complete(self, call: CallInfo, side: _Side, start: int, sizes: Sequence[int], outputs: Outputs) -> list[Span]:
+        self._await_peers(call, side.posts, side.semaphore)
+        if outputs is None:
+            return [data[start : start + size] for data, size in zip(side.data, sizes, strict=True)]
+        for peer in self._monitor.peers:
+            if sizes[peer]:
+                unpack(side.data[peer][start:], outputs[peer])
+        return []
+
+    def _await_peers(self, call: CallInfo, peers: Sequence[object], semaphore: Any) -> None:
+        for _ in peers:
+            for _ in self._spins:
+                if semaphore.value:
+                    semaphore.acquire()
+                    break
+            else:
+                self._sleep_on(call, semaphore)
+
+    def _sleep_on(self, call: CallInfo, semaphore: Any) -> None:
+        deadline = Deadline(call.timeout)
+
+        def check() -> None:
+            error = self._monitor.failure or self._monitor.check(
+                self, deadline, call.queued_at or threading.get_ident()
+            )
+            if error and not semaphore.value:
+                raise error
+
+        try:
+            wait(partial(_acquire, semaphore, min(limits.CHECK_SECONDS, call.timeout)), check, pause=0)
+        except BaseException:
+            # A peer that comes late must not complete a call that this rank has given up.
+            _write_header(self._memory, self._sides[self.step & 1].mine, _NO_KEY, 0, self.step)
+            raise
+
+    def post(self, status: RankStatus) -> None:
+        start, data = self._segment.status_at(self.rank), status.pack()[: STATUS_BYTES - 1]
+        self._memory[start : start + len(data)] = data
+
+    def statuses(self, is_urgent: bool) -> dict[int, RankStatus]:
+        statuses = {}
+        for peer in self._monitor.peers:
+            start = self._segment.status_at(peer)
+            posted = RankStatus.unpack(self._memory[start : self._memory.find(b"\0", start)])
+            step = max(_read_header(self._memory, side.slots[peer])[2] for side in self._sides)
+            statuses[peer] = posted or RankStatus(step)
+        return statuses
+
+    def close(self) -> None:
+        self._sides.clear()
+        self._segment.close()
+        vars(self).pop("_memory", None)
+
+
+def _acquire(semaphore: Any, seconds: float) -> bool:
+    # When a signal interrupts its wait, posix_ipc runs the handler and discards what that raises, SystemExit included.
+    # So signals are held back until the wait is over. `signal`'s own wrapper would cost more than the wake-up.
+    mask = _signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        semaphore.acquire(seconds)
+    except (segments.posix_ipc.BusyError, segments.posix_ipc.SignalError):
+        return False
+    finally:
+        _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return True
