@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 import compmodel as cm
-from compmodel.collectives.ops.assert_same import account
+from compmodel.collectives.fingerprint import labels_by_path as account
 
 SAMPLES = 5
 SAMPLE_SECONDS = 0.04

@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import operator
+import re
 import reprlib
 import sys
 from collections.abc import Mapping, Sequence
@@ -18,15 +19,19 @@ from compmodel import limits
 from compmodel.reporting import name_type
 from compmodel.wire.buffers.dtypes import TENSOR_TYPE_NAMES, types_guard
 from compmodel.wire.buffers.placeholders import describe_buffer, read_buffer
+from compmodel.wire.garbage import uncollected
 
 MAX_VALUES = 1 << 25
 MAX_LENGTH = 1 << 30
+# For the commas outside `data`: the other fields, and a logger's own.
+_SPARE_COMMAS = 1 << 16
 
 _FIELDS = ("torch_type", "data", "shape", "id", "owners", "is_pointer")
 # JSON has no numbers for these. `json.dumps` spells them so, and JavaScript's `Number` reads them.
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # Past this, a number written as 1e17 may have been rounded by the time it is parsed.
 _EXACT_IN_FLOAT = 2**53
+_MINUS_ZERO = re.compile(r"-0(?![.eE])")
 
 
 class _UnknownTypeError(ValueError, TypeError):
@@ -60,6 +65,14 @@ def from_message(message: str | bytes | Mapping[str, Any]) -> torch.Tensor:
 
     Without `shape`, the nesting of `data` gives it. The sender's `id` and `owners` are never adopted.
     """
+    try:
+        return uncollected(_read, message)
+    except MemoryError:
+        pass  # Raising outside the handler frees what had been parsed.
+    raise ValueError("the message does not fit in this process's memory once it is parsed. Split the tensor.")
+
+
+def _read(message: Any) -> torch.Tensor:
     is_text = isinstance(message, str | bytes | bytearray)
     fields: Any = _parse(message) if is_text else message
     _check_fields(fields)
@@ -92,7 +105,7 @@ def _refuse(field: str, problem: str) -> NoReturn:
     raise ValueError(f"field {field!r}: {problem}")
 
 
-def _check_length(text: Any) -> None:
+def _check_length(text: str | bytes) -> None:
     if len(text) > MAX_LENGTH:
         raise ValueError(f"the message is {len(text)} long, past the limit of {MAX_LENGTH}. Split the tensor.")
 
@@ -108,10 +121,16 @@ def _check_count(shape: Sequence[int]) -> None:
 def _parse(text: Any) -> Any:
     _check_length(text)
     try:
-        # Python's own `json.dumps` writes a bare NaN. `parse_constant` reads it as the string that it should have been.
+        if not isinstance(text, str):
+            text = text.decode(json.detect_encoding(text), "surrogatepass")
+        # Parsed, a value takes up to thirty times its text. Each one but the last is followed by a comma.
+        if text.count(",") > MAX_VALUES + _SPARE_COMMAS:
+            raise ValueError(f"the message is past the limit of {MAX_VALUES} values. Split the tensor.")
         return json.loads(
-            text.removeprefix("\ufeff") if isinstance(text, str) else text,
+            text.removeprefix("\ufeff"),
+            # Python's own `json.dumps` writes a bare NaN. This reads it as the string that it should have been.
             parse_constant=str,
+            parse_int=_signed_int if _MINUS_ZERO.search(text) else None,
             object_pairs_hook=_without_repeats,
         )
     except RecursionError:
@@ -123,6 +142,11 @@ def _parse(text: Any) -> Any:
         raise ValueError(
             f"the message is not one strict JSON document: {error}, at {repr(found) if found else 'its end'}"
         ) from None
+
+
+def _signed_int(literal: str) -> float:
+    """Go and C write a negative zero as `-0`, whose sign an integer would lose."""
+    return -0.0 if literal == "-0" else int(literal)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from compmodel import api, limits
-from compmodel.collectives.ops.assert_same import account
+from compmodel.collectives.fingerprint import labels_by_path as account
 from compmodel.errors import MismatchError, NotSupportedError, UnsupportedValueError
 from compmodel.runtime import getters, session
 from compmodel.runtime.spawn import spawn

@@ -19,17 +19,18 @@ def snapshot(value: Any) -> Any:
     """A copy that later changes to `value` do not reach. Its tensors stay in the autograd graph."""
     if type(value) in _IMMUTABLE:
         return value
-    if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and not value.__dict__:
+    is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and not value.__dict__
+    if is_plain and value.untyped_storage().nbytes():  # The encoder refuses a tensor whose storage was freed.
         return value.clone()
-    return _remade(value, lambda array: array.copy("K") if isinstance(array, np.ndarray) else array.clone(), True)
+    return _copy(value, lambda array: array.copy("K") if isinstance(array, np.ndarray) else array.clone(), True)
 
 
 def moved(value: Any, device: torch.device) -> Any:
     """`value` itself if its tensors are all on `device`, or else a copy in which they are."""
-    return _remade(value, lambda array: array if isinstance(array, np.ndarray) or array.is_meta else array.to(device))
+    return _copy(value, lambda array: array if isinstance(array, np.ndarray) or array.is_meta else array.to(device))
 
 
-def _remade(value: Any, change: Callable[[Any], Any], always: bool = False) -> Any:
+def _copy(value: Any, change: Callable[[Any], Any], always: bool = False) -> Any:
     message, attachments = Encoder().encode(value, inline=False)
     if attachments is None:
         return _rebuilt(decode, message) if always else value

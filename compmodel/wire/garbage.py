@@ -1,4 +1,4 @@
-"""Holds the garbage collector back while many objects are made."""
+"""Pauses the garbage collector while many objects are made."""
 
 import gc
 from collections.abc import Callable
@@ -16,3 +16,12 @@ def uncollected(function: Callable[..., _Result], *arguments: Any) -> _Result:
         return function(*arguments)
     finally:
         gc.enable()
+
+
+def collected(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Lift the pause of `uncollected` for a call that waits for other ranks, during which other threads run on."""
+    gc.enable()
+    try:
+        return function(*arguments)
+    finally:
+        gc.disable()

@@ -1,136 +1,84 @@
-"""`assert_same`. Equal values can pickle differently, so the last word is with a canonical account of each."""
+"""`assert_same`: compares the ranks' messages, then their fingerprints, and then looks for the first difference."""
 
-import copyreg
 import hashlib
-import reprlib
-from collections.abc import Iterator
-from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
-from compmodel import limits
 from compmodel.collectives.calls import digest
 from compmodel.collectives.channel import Channel
+from compmodel.collectives.fingerprint import CachedStep, Node, fingerprint
 from compmodel.collectives.gather import all_gather
-from compmodel.reporting import Attribute, name_path, name_type
-from compmodel.tree.pairing import Disagreement, describe_node
-from compmodel.tree.walker import Path, branch_of
-from compmodel.wire.buffers.dtypes import QUANTIZED
-from compmodel.wire.buffers.streams import Stream
-from compmodel.wire.encode.names import NAMED_TYPES
-from compmodel.wire.encode.pickler import Pickler
+from compmodel.tree.pairing import Disagreement
 from compmodel.wire.messages import is_inline
 
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, bytearray)
+_REMEDY = "The value must be the same on every rank. Broadcast it."
 
-Fact = tuple[Path, str]
-"""A place in a value, and words that are equal on two ranks exactly when that place is."""
+
+class _Outline(NamedTuple):
+    """What a rank tells the others of the node that it has at one path."""
+
+    identity: int
+    label: str
+    hashes: dict[str, str]
+    """Of the children, by step. The members of a set share one step."""
+    cached: set[str]
 
 
 def assert_same(channel: Channel, value: Any, device: None) -> None:
-    """Raise on every rank unless all hold the same types and bits. The order of a mapping or set does not count."""
+    """Raise on every rank unless all hold the same value."""
     try:
         message, attachments = channel.encoder.encode(value)
     except Exception as error:
         channel.refuse(error)
-    # Equal messages prove equal values, and cost far less than an account. Different ones prove nothing.
+    # Equal messages prove equal values, and cost far less than a fingerprint. Different ones prove nothing.
     is_whole = attachments is None or is_inline(message)
-    proofs = channel.agree(hashlib.sha256(message).digest() if is_whole else b"")
-    if is_whole and len(set(map(bytes, proofs))) == 1:
+    hashes = channel.agree(hashlib.sha256(message).digest() if is_whole else b"")
+    if is_whole and len(set(map(bytes, hashes))) == 1:
         return
     try:
-        mine = account(value)
+        root = fingerprint(value)
     except Exception as error:
         channel.refuse(error)
-    if channel.agree_on_layout(digest(channel.call.key, sorted(mine.items())), b"") is not None:
+    if channel.agree_on_layout(digest(channel.call.key, root.hash), b"") is not None:
         return
-    accounts = dict(zip(channel.ranks, all_gather(channel, mine, None), strict=True))
-    for name in {name: None for theirs in accounts.values() for name in theirs}:
-        found = {rank: theirs.get(name, "nothing") for rank, theirs in accounts.items()}
-        if len(set(found.values())) > 1:
-            channel.disagree(Disagreement(name, found, "The value must be the same on every rank. Broadcast it."))
+    if difference := _first_difference(channel, root):
+        channel.disagree(Disagreement(difference[0], dict(zip(channel.ranks, difference[1], strict=True)), _REMEDY))
 
 
-def account(value: Any) -> dict[str, str]:
-    """Words for each place in a value. Two values have equal accounts exactly when they are the same."""
-    places: dict[str, list[str]] = {}
-    for path, words in _facts(value, (), {}):
-        places.setdefault(name_path(path), []).append(words)  # Different keys may print alike, as NaNs do.
-    return {name: "; ".join(sorted(words)) for name, words in places.items()}
+def _first_difference(channel: Channel, root: Node) -> tuple[str, list[str]] | None:
+    """A path, and what each rank has there. The ranks walk down together, to the children whose hashes differ.
+
+    There is none if they differ only in which cached properties they have read.
+    """
+    visited = set()
+    stack = [("value", [root])]
+    while stack:
+        path, nodes = stack.pop()
+        children: dict[str, list[Node]] = {}
+        for step, child in nodes[0].children if len(nodes) == 1 else ():
+            children.setdefault(step, []).append(child)
+        outlines = all_gather(channel, _outline(nodes, children), None)
+        if len({outline.label for outline in outlines}) > 1:
+            return path, [outline.label for outline in outlines]
+        if (identities := tuple(outline.identity for outline in outlines)) in visited:  # The value has a cycle.
+            continue
+        visited.add(identities)
+        below = []
+        for step in {step: None for outline in outlines for step in outline.hashes}:
+            hashes = [outline.hashes.get(step) for outline in outlines]
+            is_cached = any(step in outline.cached for outline in outlines)
+            if len(set(filter(None, hashes) if is_cached else hashes)) > 1:
+                below.append((path + step, children.get(step, [])))
+        stack += reversed(below)
+    return None
 
 
-def _facts(node: Any, path: Path, ancestors: dict[int, Path]) -> Iterator[Fact]:
-    kind = type(node)
-    if kind in _ATOMS:
-        yield path, _atom(node)
-    elif id(node) in ancestors:
-        yield path, f"a cycle back to {name_path(ancestors[id(node)])}"
-    elif _is_dense(node):
-        yield path, f"{describe_node(node)}{_preview(node)}, hash {_hash_array(node)}"
-    elif isinstance(node, PurePath):  # Its pickle lists the pieces that it was joined from.
-        yield path, f"{name_type(kind)} {_atom(str(node))}"
-    elif isinstance(node, NAMED_TYPES):
-        yield path, name_type(node)
-    elif isinstance(node, set | frozenset):
-        yield path, f"{name_type(kind)} of {len(node)}, hash {digest(sorted(map(_summary, node))).hex()}"
-    else:
-        yield path, name_type(kind)
-        ancestors[id(node)] = path
-        for step, child in _children(node):
-            yield from _facts(child, (*path, step), ancestors)
-        del ancestors[id(node)]
+def _outline(nodes: list[Node], children: dict[str, list[Node]]) -> _Outline:
+    if len(nodes) != 1:
+        label = f"a set of {len(nodes)}, hash {_hash(nodes)}" if nodes else "nothing"
+        return _Outline(0, label, {}, set())
+    hashes = {str(step): _hash(found) for step, found in children.items()}
+    return _Outline(id(nodes[0]), nodes[0].label, hashes, {str(s) for s in children if isinstance(s, CachedStep)})
 
 
-def _children(node: Any) -> Iterator[tuple[object, Any]]:
-    if branch := branch_of(type(node)):
-        for key, child in zip(branch.keys(node), branch.values(node), strict=True):
-            # Another key's repr may hold its address, or list a set in this process's order.
-            yield key if isinstance(key, _ATOMS) else Attribute(f"<key {_summary(key)}>"), child
-        return
-    recipe = Pickler(len).reducer_override(node) if isinstance(node, torch.Tensor | np.generic) else NotImplemented
-    if recipe is NotImplemented:
-        reducer = copyreg.dispatch_table.get(type(node))
-        recipe = reducer(node) if reducer else node.__reduce_ex__(4)
-    if isinstance(recipe, str):
-        yield Attribute("__name__"), recipe
-        return
-    _, arguments, state, items, entries = (*recipe, None, None, None)[:5]
-    if isinstance(state, dict):
-        yield from ((Attribute(name), child) for name, child in state.items())
-        state = None
-    yield Attribute("__reduce__()"), (arguments, state, list(items or ()), dict(entries or ()))
-
-
-def _summary(node: Any) -> str:
-    return digest(sorted(account(node).items())).hex()
-
-
-def _atom(value: Any) -> str:
-    if type(value) is int and value.bit_length() > 256:  # Python refuses to print the longest integers.
-        value = hex(value).encode()
-    if isinstance(value, str | bytes | bytearray) and len(value) > 60:
-        data = value.encode("utf-8", "surrogatepass") if isinstance(value, str) else value
-        return f"{reprlib.repr(value[:60])} of length {len(value)}, hash {hashlib.sha256(data).hexdigest()[:16]}"
-    return ascii(value)
-
-
-def _is_dense(node: Any) -> bool:
-    if type(node) is np.ndarray:
-        return not node.dtype.hasobject
-    is_plain = type(node) is torch.Tensor or type(node) is torch.nn.Parameter
-    return is_plain and node.layout is torch.strided and not node.is_nested and node.dtype not in QUANTIZED
-
-
-def _preview(array: Any) -> str:
-    return f", {array.item()!r}" if array.shape == () and not getattr(array, "is_meta", False) else ""
-
-
-def _hash_array(array: Any) -> str:
-    hashed, stream = hashlib.sha256(), Stream([array])
-    nbytes = 0 if getattr(array, "is_meta", False) else array.nbytes
-    for start in range(0, nbytes, limits.STAGE_BYTES):
-        for span in stream.take(min(limits.STAGE_BYTES, nbytes - start)):
-            hashed.update(span)
-    return hashed.hexdigest()[:16]
+def _hash(nodes: list[Node]) -> str:
+    return nodes[0].hash if len(nodes) == 1 else digest(sorted(node.hash for node in nodes)).hex()

@@ -14,11 +14,14 @@ from compmodel import limits
 from compmodel.wire.buffers.dtypes import Array, DType
 
 CPU = torch.device("cpu")
-NO_BYTES = memoryview(bytearray())  # Writable, as it is also the room for an empty tensor.
+NO_BYTES = memoryview(bytearray())  # Writable, as an empty tensor is also received into it.
 
 # `Tensor.numpy()` costs ten times a slice of this view, refuses bfloat16, and leaves the tensor's storage
 # unresizable for good. The view starts at address 1, because a buffer cannot start at NULL.
 _ADDRESS_SPACE = memoryview((ctypes.c_ubyte * (sys.maxsize - 1)).from_address(1)).cast("B")
+
+# A tensor whose storage was freed has its offset for an address. Few others lie this low, so only these are checked.
+NULL_PAGES = limits.MAX_BUFFER_BYTES
 
 _HUGE_PAGE_WORTH = 4 * limits.MIB
 if sys.platform == "linux":
@@ -60,6 +63,13 @@ def address_of(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() if tensor.is_cpu or tensor.device.type not in ("xla", "lazy") else 0
 
 
+def check_not_freed(tensor: torch.Tensor) -> None:
+    """Raise `ValueError` for a tensor that has elements but no memory. Reading it would crash the process."""
+    has_storage = tensor.device.type not in ("meta", "xla", "lazy") and tensor.layout is torch.strided
+    if has_storage and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError("its storage has been freed, as FSDP frees a parameter's between its uses")
+
+
 def allocate(dtype: DType, shape: Sequence[int], device: torch.device, order: Sequence[int] = ()) -> Array:
     """An uninitialised array or tensor, as `dtype` says. `order` lists its dimensions from the outermost in memory."""
     if not isinstance(dtype, torch.dtype):
@@ -76,7 +86,7 @@ def allocate(dtype: DType, shape: Sequence[int], device: torch.device, order: Se
 
 
 def staging_for(block: Any, device: torch.device) -> Array:
-    """Room for a passing copy of `block`."""
+    """Memory for a temporary copy of `block`."""
     if isinstance(block, np.ndarray) or device.type != "cpu" or block.nbytes < limits.MIB:
         return allocate(block.dtype, block.shape, device)
     # numpy's, because glibc does not reuse a freed block for an aligned one of the same size, which torch asks for.

@@ -1,7 +1,10 @@
 """Turns messages back into values. Every name in them passes the type guard."""
 
+import functools
+import gc
 import io
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +12,12 @@ from typing import Any
 from compmodel import limits
 from compmodel.wire import guard
 from compmodel.wire.encode.pickler import attached
-from compmodel.wire.garbage import uncollected
+from compmodel.wire.garbage import collected, uncollected
 from compmodel.wire.messages import FLOAT, INTEGER, NUMBER, PATH, PICKLE, TEXT, Message
 from compmodel.wire.text import decode_text
 
 _ATTACHED = guard.name_of(attached)
+_resolved = guard.policy.resolved
 _FLOAT_MARK = ord("f")
 _LARGE_SKELETON = 16 * limits.KIB
 
@@ -26,7 +30,11 @@ class _Unpickler(pickle.Unpickler):
         return self.texts[number]
 
     def find_class(self, module: str, name: str) -> Any:
-        return self.arrays.__getitem__ if (module, name) == _ATTACHED else guard.resolve(module, name)
+        if (key := (module, name)) == _ATTACHED:
+            return self.arrays.__getitem__
+        # The name is looked up every time, since a notebook may have defined the class anew.
+        found = getattr(sys.modules.get(module), name, None)
+        return found if found is _resolved.get(key, key) else guard.resolve(module, name)
 
 
 class _Parts:
@@ -81,6 +89,8 @@ def assemble(
     """The value that a skeleton makes of its buffers and long strings. `more` fetches its next part, with theirs."""
     if more is None and not skeleton:
         return arrays[0]
+    if more and gc.isenabled():
+        more = functools.partial(collected, more)
     is_small = more is None and len(skeleton) < _LARGE_SKELETON
     unpickler = _Unpickler(io.BytesIO(skeleton) if is_small else _Parts(skeleton, more))
     unpickler.arrays, unpickler.texts = arrays, texts

@@ -1,17 +1,18 @@
 """Turns a value into messages."""
 
+import gc
 from collections.abc import Callable
 from pathlib import Path
+from pickle import PickleBuffer
 from typing import Any
 
 import torch
 
 from compmodel import limits
 from compmodel.wire.buffers.streams import joined
-from compmodel.wire.encode.long_text import TextPickler, holds_long_text
-from compmodel.wire.encode.pickler import Attachments, Pickler
+from compmodel.wire.encode.pickler import Attachments, DeepPickler, Pickler, TextPickler, holds_long_text
 from compmodel.wire.encode.refusals import refusal_to_send
-from compmodel.wire.garbage import uncollected
+from compmodel.wire.garbage import collected, uncollected
 from compmodel.wire.messages import (
     FLOAT,
     INTEGER,
@@ -21,6 +22,7 @@ from compmodel.wire.messages import (
     PATH,
     TENSOR,
 )
+from compmodel.wire.recursion import raised_recursion_limit, require_frames
 from compmodel.wire.text import encode_text, split_text
 
 _LOCAL_PATH = type(Path())
@@ -29,6 +31,8 @@ _PATH = bytes([PATH])
 _REUSED_UP_TO = 4 * limits.KIB
 # The pickler writes whenever it has this much.
 _PICKLE_FRAME = 64 * limits.KIB
+# More frames than sending a part takes.
+_SENDING_FRAMES = 60
 
 Emit = Callable[[bytes, list[Any]], object]
 
@@ -41,10 +45,11 @@ class Encoder:
         self._renew()
 
     def _renew(self) -> None:
-        self._pickler = Pickler(self._write)
+        self._pickler: Pickler | DeepPickler = Pickler(self._write)
         self._chunks: list[Any] = []
         self._emit: Emit | None = None
         self._emit_error: BaseException | None = None
+        self._pauses_collector = False
         self._emitted: int | None = None  # How many buffers have left in parts, once a part has.
         self._emitted_bytes = 0
 
@@ -70,11 +75,18 @@ class Encoder:
         self._emit = emit
         try:
             if kind is not torch.Tensor or value.__dict__ or pickler.attach_tensor(value) is None:
-                if emit and holds_long_text(value):
-                    pickler = self._pickler = TextPickler(self._write, self._send_text)
-                    self._chunks.append(b"")
-                    self._relay(self._emit_chunks)  # An empty part, which says that a skeleton is to come.
-                uncollected(pickler.dump, value)
+                if emit:
+                    self._pauses_collector = gc.isenabled()
+                    if holds_long_text(value):
+                        pickler = self._pickler = TextPickler(self._write, self._send_text)
+                        chunks.append(b"")
+                        self._relay(self._emit_chunks)  # An empty part, which says that a skeleton is to come.
+                try:
+                    uncollected(pickler.dump, value)
+                except RecursionError:
+                    if self._emit_error:
+                        raise
+                    pickler = self._dump_deep(value)
             attachments = pickler.attachments
             if attachments is None and self._emitted is None:
                 message = b"".join(chunks)
@@ -86,13 +98,25 @@ class Encoder:
             if is_ours:
                 raise refusal_to_send(value, error) from None
             raise
-        if len(message) > _REUSED_UP_TO or self._emitted is not None:
+        if len(message) > _REUSED_UP_TO or self._emitted is not None or type(pickler) is DeepPickler:
             self._renew()
         else:
             pickler.clear_memo()
             chunks.clear()
             pickler.attachments = None
         return message, attachments
+
+    def _dump_deep(self, value: Any) -> DeepPickler:
+        """Start again. If parts have left, the receiver builds what they hold and then drops it."""
+        pickler = DeepPickler(self._write)
+        if self._emitted is None:
+            self._chunks.clear()
+        else:
+            pickler.attachments = self._pickler.attachments
+        self._pickler = pickler
+        with raised_recursion_limit():
+            uncollected(pickler.dump, value)
+        return pickler
 
     def _emit_text(self, text: str, emit: Emit) -> bytes:
         """Returns the last message, unsent."""
@@ -105,7 +129,7 @@ class Encoder:
 
     def _write(self, chunk: Any) -> None:
         if type(chunk) is not bytes:
-            chunk = memoryview(chunk).cast("B") if type(chunk) is bytearray else chunk.raw()
+            chunk = chunk.raw() if type(chunk) is PickleBuffer else memoryview(chunk).cast("B")
         self._chunks.append(chunk)
         if len(chunk) >= _PICKLE_FRAME and self._emit and sum(map(len, self._chunks)) >= self._part_bytes // 4:
             self._relay(self._emit_chunks)
@@ -116,8 +140,12 @@ class Encoder:
     def _relay(self, send: Callable[[Emit], object]) -> None:
         """What sending raises comes back through the pickler, and must not be taken for the value's fault."""
         assert self._emit is not None
+        require_frames(_SENDING_FRAMES)  # A `RecursionError` in the middle of a round would end the group.
         try:
-            send(self._emit)
+            if self._pauses_collector and not gc.isenabled():
+                collected(send, self._emit)
+            else:
+                send(self._emit)
         except BaseException as error:
             self._emit_error = error
             raise

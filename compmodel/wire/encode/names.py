@@ -1,8 +1,7 @@
 """How classes and functions are written into a message."""
 
-import functools
-import importlib
-import sys
+import io
+import pickle
 import types
 from typing import Any
 
@@ -10,57 +9,65 @@ import cloudpickle
 
 from compmodel.reporting import name_type
 from compmodel.wire import guard
-from compmodel.wire.guard import tables
 
 _SINGLETON_TYPES = (types.NoneType, types.EllipsisType, types.NotImplementedType)
 _METHOD_TYPES = (types.MethodType, types.BuiltinMethodType)
-NAMED_TYPES = (type, types.FunctionType, *_METHOD_TYPES)
+NAMED_TYPES = (type, types.FunctionType, types.MethodDescriptorType, *_METHOD_TYPES)
+
+
+def owner_of(named: Any) -> Any:
+    """The object or class that a method belongs to, or `None` for a class or a function."""
+    if isinstance(named, types.MethodDescriptorType):
+        return named.__objclass__
+    owner = named.__self__ if isinstance(named, _METHOD_TYPES) else None
+    return None if isinstance(owner, types.ModuleType) else owner
 
 
 def reduce_named(named: Any) -> Any:
     """Pickle's recipe for a class, function or method, or `NotImplemented` where its own will do."""
     if named is getattr or named in _SINGLETON_TYPES:  # The receiver guards each use of `getattr`.
         return NotImplemented
-    if (listed := _activations().get(id(named))) is not None:
-        return guard.resolve, listed
-    owner = named.__self__ if isinstance(named, _METHOD_TYPES) else None
-    if owner is not None and not isinstance(owner, types.ModuleType):
+    if (owner := owner_of(named)) is not None:
         guard.check_member(owner, named.__name__)
         return NotImplemented
     guard.check(named)
     name = guard.name_of(named)
-    if guard.policy.anything and (name[0] == "__main__" or not _is_importable(named)):
-        return own_or_copy, (*name, cloudpickle.dumps(named))
-    if _is_importable(named):
-        return NotImplemented
-    if guard.policy.known.get(name) is named or guard.policy.allowed.get(name) == named:
-        return guard.resolve, name
+    is_importable, is_known = guard.is_importable(named), guard.policy.known.get(name) is named
+    if guard.policy.anything and (name[0] == "__main__" or not is_importable):
+        # A wrapper has the name of the function that it wraps, so a name counts only if it leads to `named` here.
+        if not (is_importable or is_known):
+            return pickle.loads, (_by_value(named),)
+        return own_or_copy, (guard.resolve if is_importable else guard.resolve_known, name, _by_value(named))
+    if is_importable:
+        is_plain = name[1] == named.__qualname__ and not isinstance(named, types.BuiltinFunctionType)
+        return NotImplemented if is_plain else (guard.resolve, name)
+    if is_known:
+        return guard.resolve_known, name
     raise guard.Refusal(
-        f"{name_type(named)} cannot be found by its name. Define it at the top of a module, "
-        f"or call cm.allow({named.__name__}) on every rank, or cm.allow_pickle()."
+        f"{name_type(named)} cannot be found by its name, since it is not at the top of a module", allowable=named
     )
 
 
-def own_or_copy(module: str, qualname: str, pickled: bytes) -> Any:
+def own_or_copy(resolve: Any, name: guard.Name, pickled: bytes) -> Any:
     """This rank's own class or function of that name, so that `isinstance` holds, or else the sender's.
 
     Only `allow_pickle` lets a message call this.
     """
     try:
-        return guard.resolve(module, qualname)
+        return resolve(*name)
     except guard.Refusal:
-        return cloudpickle.loads(pickled)
+        return pickle.loads(pickled)
 
 
-def _is_importable(named: Any) -> bool:
-    module, qualname = guard.name_of(named)
-    found: Any = sys.modules.get(module)
-    for part in qualname.split("."):
-        found = getattr(found, part, None)
-    return found is named
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a function's code. Its closure and globals may hold objects that are bound to this rank."""
+
+    def reducer_override(self, value: Any) -> Any:
+        guard.check_not_rank_bound(type(value))
+        return super().reducer_override(value)
 
 
-@functools.cache
-def _activations() -> dict[int, guard.Name]:
-    # Many are builtins whose own names lead to torch's private modules.
-    return {id(getattr(importlib.import_module(module), name)): (module, name) for module, name in tables.ACTIVATIONS}
+def _by_value(named: Any) -> bytes:
+    file = io.BytesIO()
+    _CodePickler(file).dump(named)
+    return file.getvalue()

@@ -1,30 +1,38 @@
-"""The C pickler, taught to ask the type guard and to leave tensors and arrays out of the skeleton."""
+"""Picklers that ask the type guard, and that leave tensors and arrays out of the skeleton."""
 
 import pickle
 import types
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 
+from compmodel import limits
 from compmodel.wire import guard
 from compmodel.wire.buffers.dtypes import QUANTIZED, Array
 from compmodel.wire.buffers.manifest import UNTIED, write_line
-from compmodel.wire.buffers.memory import NO_BYTES, address_of, bytes_of, memory_order, permuted
+from compmodel.wire.buffers.memory import (
+    NO_BYTES,
+    NULL_PAGES,
+    address_of,
+    bytes_of,
+    check_not_freed,
+    memory_order,
+    permuted,
+)
 from compmodel.wire.encode import recipes
 from compmodel.wire.encode.names import NAMED_TYPES, reduce_named
 
-_SCALARS = {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
-_RECIPES: dict[type, Callable[[Any], Any]] = {
-    torch.nn.Parameter: recipes.reduce_special_tensor,
-    torch.storage.TypedStorage: recipes.reduce_storage,
-    torch.UntypedStorage: recipes.reduce_storage,
-    types.MappingProxyType: recipes.reduce_mapping_proxy,
-    **dict.fromkeys(_SCALARS, recipes.reduce_scalar),
-}
+_SEARCHED_FOR_TEXT = 256
+_SEQUENCES = (list, tuple)
+_ATOMS = frozenset({int, float, bool, type(None)})
+_BUILTINS = _ATOMS | {str, bytes, bytearray, list, tuple, dict, set, frozenset, pickle.PickleBuffer}
+_RECIPES = recipes.BY_EXACT_TYPE
 _plain_kinds, _plain_names = guard.policy.plain_kinds, guard.policy.plain_names
+
+Write = Callable[[Any], object]
 
 
 @guard.rebuilder
@@ -78,11 +86,11 @@ def view_identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     return *place, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-class Pickler(pickle.Pickler):
-    """Writes a skeleton to `write`, and gathers its buffers in `attachments`."""
+class _Hooks:
+    """What the C pickler and the Python one have in common."""
 
-    def __init__(self, write: Callable[[Any], object]) -> None:
-        super().__init__(types.SimpleNamespace(write=write), protocol=5)
+    def __init__(self, write: Write) -> None:
+        super().__init__(types.SimpleNamespace(write=write), protocol=5)  # type: ignore[call-arg]
         self.attachments: Attachments | None = None
 
     def reducer_override(self, value: Any) -> Any:
@@ -103,16 +111,13 @@ class Pickler(pickle.Pickler):
             if recipe is NotImplemented and isinstance(value, type):
                 guard.policy.remember(_plain_names, value)
             return recipe
-        if isinstance(getattr(value, "__qualname__", None), str) and callable(value) and kind.__module__ != "typing":
-            guard.check(value)  # A compiled function: a ufunc, or one of Cython's.
+        guard.check_not_rank_bound(kind)
+        if callable(value) and isinstance(getattr(value, "__qualname__", None), str) and guard.is_importable(value):
+            guard.check(value)  # A compiled function, such as a ufunc or one of Cython's, which is pickled by name.
         elif kind.__module__ != "typing":  # OmegaConf holds annotations. The names in them are checked one by one.
             guard.check(kind)
-        if isinstance(value, torch.Tensor):
-            return recipes.reduce_special_tensor(value)
-        if isinstance(value, BaseException):
-            return recipes.reduce_exception(value)
-        if guard.policy.anything and (recipe := cloudpickle.Pickler.dispatch_table.get(kind)):
-            return recipe(value)
+        if (reducer := recipes.reducer_for(kind)) is not None:
+            return reducer(value)
         if not callable(value) and kind is not np.ndarray:
             guard.policy.remember(_plain_kinds, kind)
         return NotImplemented
@@ -123,7 +128,10 @@ class Pickler(pickle.Pickler):
             return None
         attachments = self.attachments = self.attachments or Attachments()
         if tensor.is_cpu:
-            return attachments.add(tensor, "cpu", tensor.requires_grad, tensor.data_ptr())
+            if (address := tensor.data_ptr()) < NULL_PAGES:
+                check_not_freed(tensor)
+            return attachments.add(tensor, "cpu", tensor.requires_grad, address)
+        check_not_freed(tensor)
         attachments.on_host = False
         return attachments.add(tensor, tensor.device.type, tensor.requires_grad, address_of(tensor))
 
@@ -135,3 +143,60 @@ class Pickler(pickle.Pickler):
             return NotImplemented
         attachments = self.attachments = self.attachments or Attachments()
         return attached, (attachments.add(array, "cpu", False, 0),)
+
+
+class Pickler(_Hooks, pickle.Pickler):
+    """Writes a skeleton to `write`, and collects its buffers in `attachments`."""
+
+
+class DeepPickler(_Hooks, pickle._Pickler):
+    """The slow Python pickler, for a value too deep for the C one, whose limit cannot be raised from Python 3.12."""
+
+    def reducer_override(self, value: Any) -> Any:
+        """This pickler calls it for builtin values too."""
+        return NotImplemented if type(value) in _BUILTINS else super().reducer_override(value)
+
+    def put(self, index: int) -> bytes:
+        """Number each shared object outright, so that this pickle can follow the start of one that was abandoned."""
+        return pickle.LONG_BINPUT + index.to_bytes(4, "little")
+
+
+class TextPickler(Pickler):
+    """Hands each very long string to `send`, and writes its number. Pickle would hold a second copy on both sides.
+
+    Its hook runs for every object and halves the speed, so it is used only where `holds_long_text`.
+    """
+
+    def __init__(self, write: Write, send: Callable[[str], object]) -> None:
+        super().__init__(write)
+        self._send = send
+        self._sent: dict[int, tuple[int, str]] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        """The number of a long string, and `None` for anything else."""
+        if type(value) is not str or len(value) <= limits.LONG_TEXT:
+            return None
+        if id(value) not in self._sent:
+            self._send(value)
+            self._sent[id(value)] = len(self._sent), value
+        return self._sent[id(value)][0]
+
+
+def holds_long_text(value: Any) -> bool:
+    """Whether one of the first objects in `value`, breadth first, is a very long string."""
+    nodes = [value]
+    for node in nodes:
+        kind = type(node)
+        if kind is str:
+            if len(node) > limits.LONG_TEXT:
+                return True
+        elif kind not in _ATOMS and len(nodes) < _SEARCHED_FOR_TEXT:
+            if not isinstance(node, _SEQUENCES):
+                node = dict.values(node if isinstance(node, dict) else _attributes(node))  # noqa: PLW2901
+            nodes += node if len(node) < _SEARCHED_FOR_TEXT else islice(node, _SEARCHED_FOR_TEXT)
+    return False
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    attributes = getattr(node, "__dict__", None)
+    return attributes if type(attributes) is dict else {}

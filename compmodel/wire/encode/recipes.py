@@ -3,15 +3,23 @@
 Each one says how to rebuild a value from plain tensors and arrays, which the encoder then takes out of band.
 """
 
+import collections
+import copyreg
+import datetime
+import decimal
+import fractions
+import pathlib
 import types
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch.nn import Parameter
 
-from compmodel.wire.guard import rebuilder
+from compmodel.wire.buffers.memory import check_not_freed
+from compmodel.wire.guard import policy, rebuilder
 
 Recipe = Any
 _COMPRESSED_PARTS = {
@@ -20,19 +28,64 @@ _COMPRESSED_PARTS = {
     torch.sparse_csc: ("ccol_indices", "row_indices"),
     torch.sparse_bsc: ("ccol_indices", "row_indices"),
 }
+# The recipes of these classes leave out the attributes of an instance, or of a subclass's.
+_DROP_ATTRIBUTES = (
+    *(collections.Counter, collections.defaultdict, datetime.date, datetime.datetime, datetime.time),
+    *(datetime.timedelta, decimal.Decimal, fractions.Fraction, pathlib.PurePath),
+)
+_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 
 
-def with_attributes(tensor: torch.Tensor, function: Callable[..., Any], *arguments: Any) -> Recipe:
-    """A recipe that also restores the attributes set on `tensor`."""
-    if not tensor.__dict__:
-        return function, arguments
-    return function, arguments, tensor.__dict__, None, None, _set_attributes
+def reducer_for(kind: type) -> Callable[[Any], Recipe] | None:
+    """The function that gives our recipe for instances of `kind`, or `None` if pickle's own is exact."""
+    if kind in BY_EXACT_TYPE:
+        return BY_EXACT_TYPE[kind]
+    if issubclass(kind, torch.Tensor):
+        return reduce_special_tensor
+    if issubclass(kind, BaseException):
+        return _reduce_exception
+    if kind is not np.ndarray and _has_hooks_of(kind, np.ndarray, np.ma.MaskedArray):
+        return _reduce_array_subclass
+    if kind.__dictoffset__ and _has_hooks_of(kind, *_DROP_ATTRIBUTES):
+        return _reduce_with_attributes
+    return cloudpickle.Pickler.dispatch_table.get(kind) if policy.anything else None
+
+
+def recipe_of(value: Any) -> Recipe:
+    """The recipe by which an instance travels: ours, or else pickle's."""
+    reducer = reducer_for(type(value))
+    if reducer and (recipe := reducer(value)) is not NotImplemented:
+        return recipe
+    reducer = copyreg.dispatch_table.get(type(value))
+    return reducer(value) if reducer else value.__reduce_ex__(4)
+
+
+def _has_hooks_of(kind: type, *bases: type) -> bool:
+    """Whether `kind` is pickled just as one of `bases` is, from which it derives."""
+    return kind not in copyreg.dispatch_table and any(
+        issubclass(kind, base) and all(getattr(kind, hook, None) is getattr(base, hook, None) for hook in _HOOKS)
+        for base in bases
+    )
+
+
+def _state_of(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The attributes in an object's `__dict__`, and those in its slots."""
+    slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    return getattr(value, "__dict__", {}), {name: getattr(value, name) for name in slots if hasattr(value, name)}
+
+
+def with_attributes(value: Any, function: Callable[..., Any], *arguments: Any) -> Recipe:
+    """A recipe that also restores the attributes set on `value`."""
+    state = _state_of(value)
+    return (function, arguments, state, None, None, _set_state) if any(state) else (function, arguments)
 
 
 def reduce_special_tensor(tensor: torch.Tensor) -> Recipe:
     """The recipe for a subclass, or for a layout other than strided."""
     kind = type(tensor)
     if kind.__reduce_ex__ is Parameter.__reduce_ex__ and kind.__torch_dispatch__ is Parameter.__torch_dispatch__:
+        if kind is Parameter and not tensor.__dict__:  # A model has hundreds, so they skip the search for slots.
+            return _parameter, (kind, tensor.data, tensor.requires_grad)
         return with_attributes(tensor, _parameter, kind, tensor.data, tensor.requires_grad)
     if (
         kind.__reduce_ex__ is not torch.Tensor.__reduce_ex__
@@ -45,9 +98,11 @@ def reduce_special_tensor(tensor: torch.Tensor) -> Recipe:
     if tensor.is_nested:
         return with_attributes(tensor, _nested, list(data.unbind()), tensor.requires_grad)
     if tensor.is_quantized:
-        return data.clone().__reduce_ex__(5)
+        check_not_freed(data)
+        function, arguments = data.clone().__reduce_ex__(5)
+        return with_attributes(tensor, function, *arguments)
     if tensor.is_mkldnn:
-        return _mkldnn, (data.to_dense(),)
+        return with_attributes(tensor, _mkldnn, data.to_dense())
     if tensor.is_sparse:
         parts = data._indices(), data._values(), tuple(data.shape), data.is_coalesced()
         return with_attributes(tensor, _sparse_coo, *parts, tensor.requires_grad)
@@ -56,31 +111,62 @@ def reduce_special_tensor(tensor: torch.Tensor) -> Recipe:
     return with_attributes(tensor, _sparse_compressed, *compressed, tensor.requires_grad)
 
 
-def reduce_storage(storage: Any) -> Recipe:
+def _reduce_storage(storage: Any) -> Recipe:
     """A storage's own recipe calls `torch.load`, which a message may not."""
     dtype = getattr(storage, "dtype", None)
     untyped = storage if dtype is None else storage._untyped_storage
     return _storage, (torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped), dtype)
 
 
-def reduce_exception(error: BaseException) -> Recipe:
+def _reduce_exception(error: BaseException) -> Recipe:
     """Pickle would call the class with `error.args`, which few classes with their own `__init__` accept."""
     kind: Any = type(error)
     builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     if kind.__reduce__ is not builtin.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__:
         return NotImplemented
     _, arguments, *state = kind.__reduce__(error)
-    return _exception, (kind, builtin, arguments), *state
+    if kind.__setstate__ is not BaseException.__setstate__:
+        return _exception, (kind, builtin, arguments), *state
+    attributes, slots = _state_of(error)
+    # The rest of the builtin's state, such as an `ImportError`'s name, is set as slots are.
+    slots |= {name: part for name, part in (state[0] if state else {}).items() if name not in attributes}
+    return _exception, (kind, builtin, arguments), (attributes, slots), None, None, _set_state
 
 
-def reduce_scalar(scalar: np.generic) -> Recipe:
+def _reduce_array_subclass(array: Any) -> Recipe:
+    """numpy's recipe drops a subclass's attributes, and changes the byte order."""
+    arguments = type(array), np.ndarray.view(array, np.ndarray)
+    if isinstance(array, np.memmap):  # Its attributes describe the file, to which the copy is not mapped.
+        return _array_subclass, arguments
+    return with_attributes(array, _array_subclass, *arguments)
+
+
+def _reduce_with_attributes(value: Any) -> Recipe:
+    function, arguments, _, items, entries = (*value.__reduce_ex__(5), None, None, None)[:5]
+    if not value.__dict__:
+        return function, arguments, None, items, entries
+    return function, arguments, (value.__dict__, {}), items, entries, _set_state
+
+
+def _reduce_scalar(scalar: np.generic) -> Recipe:
     """Several times quicker than numpy's recipe, which pickles a whole dtype."""
     return _scalar, (scalar.dtype.char, scalar.tobytes())
 
 
-def reduce_mapping_proxy(proxy: "types.MappingProxyType[Any, Any]") -> Recipe:
+def _reduce_mapping_proxy(proxy: "types.MappingProxyType[Any, Any]") -> Recipe:
     """Pickle has no recipe for it."""
     return _mapping_proxy, (dict(proxy),)
+
+
+_SCALARS = {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
+BY_EXACT_TYPE: dict[type, Callable[[Any], Recipe]] = {
+    Parameter: reduce_special_tensor,
+    torch.storage.TypedStorage: _reduce_storage,
+    torch.UntypedStorage: _reduce_storage,
+    types.MappingProxyType: _reduce_mapping_proxy,
+    **dict.fromkeys(_SCALARS, _reduce_scalar),
+}
+"""Common types that need no check by the type guard."""
 
 
 @rebuilder
@@ -90,8 +176,17 @@ def retyped(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any
 
 
 @rebuilder
-def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-    tensor.__dict__.update(attributes)
+def _set_state(value: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    attributes, slots = state
+    if attributes:
+        value.__dict__.update(attributes)
+    for name, part in slots.items():
+        object.__setattr__(value, name, part)  # The class's own `__setattr__` may refuse, as a frozen one's does.
+
+
+@rebuilder
+def _array_subclass(kind: type[np.ndarray[Any, Any]], data: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    return data.view(kind)
 
 
 @rebuilder

@@ -1,22 +1,25 @@
 """Says why a value cannot travel, where in it the trouble sits, and what to do."""
 
-import sys
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from compmodel.errors import UnsupportedValueError
 from compmodel.reporting import Attribute, name_path, name_type
+from compmodel.wire.encode.names import NAMED_TYPES
 from compmodel.wire.encode.pickler import Pickler
-from compmodel.wire.guard import Refusal
+from compmodel.wire.encode.recipes import recipe_of
+from compmodel.wire.guard import Refusal, remedy_of_allowing
+from compmodel.wire.recursion import NESTING
 
 _DEEPEST_PATH = 32
+_SKIPPED: Any = tuple, ()
 
 
 def too_deep() -> UnsupportedValueError:
-    """The error for a value whose nesting passed Python's recursion limit."""
-    limit = sys.getrecursionlimit()
+    """The error for a value that ran out of stack."""
     return UnsupportedValueError(
-        f"the value is nested too deeply for Python's recursion limit of {limit}, or holds itself where that cannot be "
+        f"the value is nested too deeply (the limit is {NESTING} levels), or holds itself where that cannot be "
         "followed. Flatten it."
     )
 
@@ -26,12 +29,45 @@ def refusal_to_send(value: Any, error: BaseException) -> UnsupportedValueError:
     if isinstance(error, RecursionError):
         return too_deep()
     path, culprit = _locate(value)
-    if isinstance(error, Refusal):
-        return UnsupportedValueError(f"cannot send {name_path(path)}: {error}")
-    return UnsupportedValueError(
-        f"cannot send {name_path(path)}: a {name_type(type(culprit))} could not be pickled "
-        f"({type(error).__name__}: {error}). Leave it out, or send the data that it is made from."
-    )
+    if not isinstance(error, Refusal):
+        error = Refusal(
+            f"a {name_type(type(culprit))} could not be pickled ({type(error).__name__}: {error})",
+            "Leave it out, or send the data that it is made from.",
+        )
+    survey = _Survey(error)
+    with contextlib.suppress(Exception):  # What it has found by then is still worth saying.
+        survey.dump(value)
+    first, *others = refusals = survey.refusals.values()
+    sentences = [f"cannot send {name_path(path)}: {first.reason}.", *(f"Also, {other.reason}." for other in others)]
+    sentences += dict.fromkeys(refusal.remedy for refusal in refusals if refusal.remedy)
+    if allowables := [refusal.allowable for refusal in refusals if not refusal.remedy]:
+        sentences.append(remedy_of_allowing(allowables))
+    return UnsupportedValueError(" ".join(sentences))
+
+
+class _Survey(Pickler):
+    """Goes on past each refusal, as if it had been allowed, so that one error can list them all."""
+
+    def __init__(self, first: Refusal) -> None:
+        super().__init__(lambda chunk: None)
+        self.refusals = {first.reason: first}
+
+    def reducer_override(self, value: Any) -> Any:
+        try:
+            recipe = super().reducer_override(value)
+        except Refusal as refusal:
+            self.refusals.setdefault(refusal.reason, refusal)
+            if refusal.remedy or refusal.allowable is value:
+                return _SKIPPED
+            recipe = NotImplemented
+        except Exception:
+            return _SKIPPED
+        if recipe is not NotImplemented or isinstance(value, NAMED_TYPES):
+            return recipe
+        try:
+            return recipe_of(value)
+        except Exception:
+            return _SKIPPED
 
 
 def refusal_to_rebuild(sender: int, error: BaseException) -> UnsupportedValueError:

@@ -1,16 +1,19 @@
 """The type guard: what a message may name."""
 
+from compmodel.wire.guard.inspection import Name, name_of
 from compmodel.wire.guard.rules import (
-    Name,
     Refusal,
     allow,
     allow_pickle,
     check,
     check_member,
-    name_of,
+    check_not_rank_bound,
+    is_importable,
     policy,
     rebuilder,
+    remedy_of_allowing,
     resolve,
+    resolve_known,
 )
 
 __all__ = [
@@ -20,8 +23,12 @@ __all__ = [
     "allow_pickle",
     "check",
     "check_member",
+    "check_not_rank_bound",
+    "is_importable",
     "name_of",
     "policy",
     "rebuilder",
+    "remedy_of_allowing",
     "resolve",
+    "resolve_known",
 ]

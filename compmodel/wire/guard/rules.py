@@ -6,60 +6,85 @@ The sender asks before it writes a name, so that every rank hears of a refusal. 
 import enum
 import functools
 import importlib
+import re
 import sys
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from compmodel.reporting import name_type
 from compmodel.wire.guard import tables
+from compmodel.wire.guard.inspection import (
+    Name,
+    is_installed,
+    is_named_by_pickle_hook,
+    is_standard,
+    name_of,
+    used_names,
+)
 
-_REMEMBERED = 4096
+_CACHED_NAMES = 4096
+# How many calls deep the guard reads. Look-ups are common far down in a library, where no argument reaches them.
+_RUNS_CODE_DEPTH, _METHOD_DEPTH, _LOOKS_UP_DEPTH = 5, 3, 2
+_NOT_CALLABLE = "is not one that a message may call"
+_COPY_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 
-Name = tuple[str, str]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Refusal(Exception):
-    """The guard's reason and remedy, before the place in the value is known."""
+    """The guard's reason, and either the class or function that `allow` would have to be given, or another remedy."""
+
+    def __init__(self, reason: str, remedy: str = "", allowable: Any = None) -> None:
+        super().__init__(f"{reason}. {remedy or remedy_of_allowing([allowable])}")
+        self.reason, self.remedy, self.allowable = reason, remedy, allowable
+
+
+def remedy_of_allowing(allowables: list[Any]) -> str:
+    """The sentence that tells the user to allow these classes and functions."""
+    return f"Call cm.allow({', '.join(item.__name__ for item in allowables)}) on every rank, or cm.allow_pickle()."
 
 
 class Policy:
-    """What this process has allowed beyond the tables."""
+    """What this process has allowed beyond the rules, and the verdicts that it has reached."""
 
     def __init__(self) -> None:
         self.anything = False
         self.allowed: dict[Name, Any] = {}
         # Classes and functions that an import would not find: local ones, or a notebook's inside `spawn`.
         self.known: dict[Name, Any] = {}
-        # The types whose instances, and the classes that themselves, have passed and need no recipe of ours.
+        # The caches hold only what a module holds too, so that they keep nothing else alive.
         self.plain_kinds: set[type] = set()
+        """The classes whose instances have passed, and need no recipe of ours."""
         self.plain_names: set[type] = set()
+        """The classes that have passed, and that pickle can name."""
+        self.resolved: dict[Name, Any] = {}
+        """What this rank has found under the names in messages, and passed."""
 
     def remember(self, passed: set[type], kind: type) -> None:
-        """Add to one of those sets, which a program that keeps making classes must not fill."""
-        if len(passed) > _REMEMBERED:
+        """Add a class to one of those sets."""
+        if len(passed) > _CACHED_NAMES:  # The program keeps defining its classes anew.
             passed.clear()
-        passed.add(kind)
+        if is_importable(kind):
+            passed.add(kind)
 
     def changed(self) -> None:
         """Forget the verdicts reached so far."""
         self.plain_kinds.clear()
         self.plain_names.clear()
-        resolve.cache_clear()
+        self.resolved.clear()
 
 
 policy = Policy()
-_OWN_REBUILDERS: set[Name] = set()
-
-
-def name_of(named: Any) -> Name:
-    """The module and qualified name of a class or function."""
-    return getattr(named, "__module__", None) or "builtins", named.__qualname__
+_OWN_REBUILDERS: set[Any] = set()
+# Reading code takes milliseconds, and its outcome does not depend on the policy.
+_objections: "weakref.WeakKeyDictionary[Any, dict[Any, str | None]]" = weakref.WeakKeyDictionary()
 
 
 def rebuilder(function: _Function) -> _Function:
     """Let messages call one of the wire's own functions."""
-    _OWN_REBUILDERS.add(name_of(function))
+    _OWN_REBUILDERS.add(function)
     return function
 
 
@@ -80,32 +105,40 @@ def allow(*classes_or_functions: Callable[..., Any]) -> None:
 def allow_pickle(enabled: bool = True) -> None:
     """Turn the type guard off, and move all that cloudpickle can: lambdas, closures, local classes.
 
-    Call it on every rank. A message can then run any code on this rank.
+    Call it on every rank. A message can then run any code on this rank. Objects bound to their rank stay refused.
     """
     policy.anything = enabled
     policy.changed()
 
 
+def is_importable(named: Any) -> bool:
+    """Whether the name of a class or function leads to it."""
+    module, qualname = name_of(named)
+    found: Any = sys.modules.get(module)
+    for part in qualname.split("."):
+        found = getattr(found, part, None)
+    return found is named
+
+
 def check(named: Any) -> None:
     """Raise `Refusal` unless a message may name this class or function."""
     name = name_of(named)
-    if policy.anything or name in tables.LISTED or name in _OWN_REBUILDERS or policy.allowed.get(name) is named:
+    if policy.anything or name in tables.STANDARD or policy.allowed.get(name) is named:
         return
-    remedy = f"Call cm.allow({named.__name__}) on every rank, or cm.allow_pickle()."
-    if named.__name__ == "<lambda>":
-        remedy = "Call cm.allow_pickle() on every rank."
-    if not isinstance(named, type):
-        raise Refusal(f"the function {name_type(named)} is not one that a message may call. {remedy}")
-    if any(name_of(base) in tables.RANK_BOUND for base in named.__mro__):
-        raise Refusal(
-            f"{name_type(named)} describes its own rank, and would be wrong on another. Build it on each rank."
-        )
-    if _is_standard(name[0]) and not issubclass(named, BaseException):
-        raise Refusal(
-            f"{name_type(named)} is not one of the standard library's value types. Leave it out. Or: {remedy}"
-        )
-    if hasattr(named, "__del__"):
-        raise Refusal(f"{name_type(named)} has __del__, so a copy could release what the original owns. {remedy}")
+    if isinstance(named, type):
+        check_not_rank_bound(named)
+        if objection := _cached(_objection_to_class, named):
+            raise Refusal(f"{name_type(named)} {objection}", allowable=named)
+    elif named not in _OWN_REBUILDERS and (objection := _cached(_objection_to_function, named)):
+        remedy = "Call cm.allow_pickle() on every rank." if name[1].endswith("<lambda>") else ""
+        raise Refusal(f"the function {name_type(named)} {objection}", remedy, named)
+
+
+def check_not_rank_bound(kind: type) -> None:
+    """Raise `Refusal` if an instance would be wrong on another rank. `allow_pickle` does not lift this."""
+    for base in kind.__mro__:
+        if (remedy := tables.RANK_BOUND.get((base.__module__, base.__name__))) and kind not in policy.allowed.values():
+            raise Refusal(f"{name_type(kind)} describes its own rank, and would be wrong on another", remedy)
 
 
 def check_member(owner: Any, name: str) -> None:
@@ -113,11 +146,76 @@ def check_member(owner: Any, name: str) -> None:
     if policy.anything:
         return
     member, kind = getattr(owner, name), owner if isinstance(owner, type) else type(owner)
-    is_own_method = getattr(member, "__self__", None) is owner and not name.startswith("__")
-    # ZoneInfo's pickle calls a classmethod. Other standard methods could touch files, as `Path.unlink` does.
-    is_harmless = not _is_standard(kind.__module__) or name == "_unpickle" or policy.allowed.get(name_of(kind)) is kind
-    if not (isinstance(member, enum.Enum) or (is_own_method and is_harmless)):
-        raise Refusal(f"{name_type(kind)}.{name} is not a method that a message may call. Call cm.allow_pickle().")
+    if isinstance(member, enum.Enum):
+        return
+    if getattr(member, "__self__", getattr(member, "__objclass__", None)) is owner and not name.startswith("__"):
+        definer = next((base for base in kind.__mro__ if name in vars(base)), kind)
+        # ZoneInfo's pickle calls a classmethod. Other standard methods could touch files, as `Path.unlink` does.
+        if policy.allowed.get(name_of(kind)) is kind or name == "_unpickle":
+            return
+        if not is_standard(definer.__module__) and not _cached(
+            _objection_to_method, getattr(member, "__func__", member)
+        ):
+            return
+    raise Refusal(f"{name_type(kind)}.{name} is not a method that a message may call", "Call cm.allow_pickle().")
+
+
+def _cached(judge: Callable[[Any], str | None], named: Any) -> str | None:
+    try:
+        verdicts = _objections.setdefault(named, {})
+    except TypeError:  # Some compiled functions have no weak references. They have no code to read either.
+        return judge(named)
+    if judge not in verdicts:
+        verdicts[judge] = judge(named)
+    return verdicts[judge]
+
+
+def _objection_to_class(kind: type) -> str | None:
+    module = name_of(kind)[0]
+    if is_standard(module):
+        return None if issubclass(kind, BaseException) else "is not a value type, and is best left out"
+    # A class that has a pickle hook beside its `__del__`, or below it, was written to be copied.
+    for base in kind.__mro__ if hasattr(kind, "__del__") else ():
+        if not vars(base).keys().isdisjoint(_COPY_HOOKS):
+            break
+        if "__del__" in vars(base):
+            return "has __del__, so a copy could release what the original owns"
+    # A message can call any class that it names. Of the program's own classes, only the bases are looked at.
+    return _objection_to_use(kind, tables.RUNS_CODE, int(is_installed(module)))
+
+
+def _objection_to_function(function: Any) -> str | None:
+    module = name_of(function)[0]
+    if is_standard(module) or _is_compmodel(module):
+        return _NOT_CALLABLE
+    # A rebuilder is trusted as far as a `__setstate__` is. Some find their class by its name.
+    if is_named_by_pickle_hook(function):
+        return _objection_to_use(function, tables.RUNS_CODE, _RUNS_CODE_DEPTH)
+    if not is_installed(module):
+        return _NOT_CALLABLE
+    if word := tables.SUSPECT_WORDS.search(function.__name__.lower()):
+        return f"has {word[0]!r} in its name, so a message may not call it"
+    objection = _objection_to_use(function, tables.RUNS_CODE, _RUNS_CODE_DEPTH)
+    return objection or _objection_to_use(function, tables.LOOKS_UP, _LOOKS_UP_DEPTH)
+
+
+def _objection_to_method(method: Any) -> str | None:
+    if not isinstance(method, types.FunctionType):
+        return _NOT_CALLABLE if tables.SUSPECT_WORDS.search(method.__name__) else None
+    module = name_of(method)[0]
+    if _is_compmodel(module):
+        return _NOT_CALLABLE
+    return _objection_to_use(method, tables.RUNS_CODE, _METHOD_DEPTH) if is_installed(module) else None
+
+
+def _objection_to_use(named: Any, pattern: re.Pattern[str], depth: int) -> str | None:
+    used = next(filter(pattern.fullmatch, used_names(named, depth)), None)
+    return used and f"uses {used}, so a message may not call it"
+
+
+def _is_compmodel(module: str) -> bool:
+    """A message that could name the guard's own parts could turn it off."""
+    return module.partition(".")[0] == "compmodel"
 
 
 @rebuilder
@@ -128,40 +226,57 @@ def member(owner: Any, name: str) -> Any:
 
 
 @rebuilder
-@functools.lru_cache(_REMEMBERED)
 def resolve(module: str, qualname: str) -> Any:
     """The object that a message names. Raises `Refusal` if this rank may not, or cannot, have it."""
     name = module, qualname
     if name == ("builtins", "getattr"):
         return member
-    found = policy.known.get(name) or _import(module, qualname)
-    if policy.anything or name in tables.LISTED:
-        return found
-    # The verdict is on what was found: a name such as `mypackage.os.system` can lead anywhere.
+    try:
+        found = _import(module, qualname)
+    except Refusal:
+        if name not in policy.known:
+            raise
+        return resolve_known(module, qualname)
+    if not (policy.anything or name in tables.STANDARD):
+        # The verdict is on what was found: a name such as `mypackage.os.system` can lead anywhere.
+        _check_found(found, name)
+    policy.resolved[name] = found
+    return found
+
+
+@rebuilder
+def resolve_known(module: str, qualname: str) -> Any:
+    """As `resolve`, for what the sender could not import. It may be a wrapper that has an importable name."""
+    if (module, qualname) not in policy.known:
+        raise Refusal(f"this rank has not allowed {module}.{qualname}", "Call cm.allow on every rank.")
+    check(found := policy.known[module, qualname])
+    return found
+
+
+def _check_found(found: Any, name: Name) -> None:
     if hasattr(found, "__qualname__"):
         check(found)
-    elif callable(found) or _is_standard(type(found).__module__):
-        raise Refusal(f"{module}.{qualname} is not something that a message may name. Call cm.allow_pickle().")
-    return found
+        return
+    # An instance that is pickled by its name, such as `pandas.NA`.
+    home = type(found).__module__
+    may_be_called = is_installed(home) and not _objection_to_use(found, tables.RUNS_CODE, _RUNS_CODE_DEPTH)
+    if is_standard(home) or _is_compmodel(home) or (callable(found) and not may_be_called):
+        raise Refusal(f"{'.'.join(name)} is not something that a message may name", "Call cm.allow_pickle().")
 
 
 def _import(module: str, qualname: str) -> Any:
     package = module.partition(".")[0]
-    may_import = module in tables.LISTED_MODULES and _is_standard(module)
-    may_import |= package in sys.modules and not _is_standard(module) and not module.endswith(".__main__")
-    if not (module in sys.modules or may_import or policy.anything):
-        raise Refusal(f"{module}.{qualname} belongs to a package that this rank has not imported. Import {package}.")
+    if not (module in sys.modules or policy.anything):
+        if is_standard(module):
+            may_import = module in tables.STANDARD_MODULES
+        else:
+            may_import = (package in sys.modules or is_installed(package)) and not module.endswith(".__main__")
+        if not may_import:
+            reason = f"{module}.{qualname} belongs to a package that this rank has not imported"
+            raise Refusal(reason, f"Import {package}.")
     try:
         return functools.reduce(
             getattr, qualname.split("."), sys.modules.get(module) or importlib.import_module(module)
         )
     except (ImportError, AttributeError) as error:
-        raise Refusal(f"this rank has no {module}.{qualname} ({error}). Define it on every rank.") from None
-
-
-def _is_standard(module: str) -> bool:
-    if module.partition(".")[0] not in sys.stdlib_module_names:
-        return False
-    # A user's own `code.py` or `profile.py` hides the standard one.
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))
+        raise Refusal(f"this rank has no {module}.{qualname} ({error})", "Define it on every rank.") from None

@@ -1,16 +1,24 @@
-"""The type guard's closed tables, by the module and name that a pickle uses."""
+"""The type guard's tables, by the module and name that a pickle uses."""
+
+import re
 
 
 def _names(**modules: str) -> frozenset[tuple[str, str]]:
     return frozenset((module, name) for module, names in modules.items() for name in names.split())
 
 
-STANDARD_CLASSES = _names(
+_PATHS = "Path PosixPath PurePath PurePosixPath PureWindowsPath WindowsPath"
+
+# All that a message may name in the standard library, besides exceptions: value types, the functions that rebuild
+# them, and a few functions on numbers.
+STANDARD = _names(
+    _operator="add getitem mul sub truediv",
     argparse="Namespace",
-    array="array",
+    array="array _array_reconstructor",
     builtins="bool bytearray bytes complex dict float frozenset int list object range set slice str tuple type "
-    "Ellipsis NotImplemented NotImplementedType ellipsis",
+    "Ellipsis NotImplemented NotImplementedType ellipsis abs len max min sum",
     collections="ChainMap Counter OrderedDict UserDict UserList UserString defaultdict deque",
+    copyreg="__newobj__ __newobj_ex__ _reconstructor",
     dataclasses="_MISSING_TYPE",
     datetime="date datetime time timedelta timezone tzinfo",
     decimal="Context Decimal DecimalTuple",
@@ -18,10 +26,11 @@ STANDARD_CLASSES = _names(
     functools="partial",
     http="HTTPMethod HTTPStatus",
     ipaddress="IPv4Address IPv4Interface IPv4Network IPv6Address IPv6Interface IPv6Network",
+    logging="LogRecord Logger LoggerAdapter RootLogger getLogger",
     os="stat_result terminal_size",
-    pathlib="Path PosixPath PurePath PurePosixPath PureWindowsPath WindowsPath",
+    pathlib=_PATHS,
     random="Random",
-    re="Pattern RegexFlag",
+    re="Pattern RegexFlag _compile",
     signal="Signals",
     statistics="NormalDist",
     time="struct_time",
@@ -29,79 +38,45 @@ STANDARD_CLASSES = _names(
     typing="Any Dict List Optional Tuple Union",
     uuid="SafeUUID UUID",
     zoneinfo="ZoneInfo",
-    **{
-        "pathlib._local": "Path PosixPath PurePath PurePosixPath PureWindowsPath WindowsPath",
-        "urllib.parse": "ParseResult SplitResult",
-    },
+    **{"pathlib._local": _PATHS, "urllib.parse": "ParseResult SplitResult"},
 )
+STANDARD_MODULES = frozenset(module for module, _ in STANDARD)
 
-_NUMPY_REBUILDERS = {
-    f"numpy.{core}.{module}": names
-    for core in ("core", "_core")
-    for module, names in {"multiarray": "_reconstruct scalar", "numeric": "_frombuffer"}.items()
+# What runs code, starts or ends processes, or removes files.
+RUNS_CODE = re.compile(
+    r"(subprocess|_posixsubprocess|asyncio\.subprocess|pty|webbrowser|runpy|code|pdb|timeit)\..*"
+    r"|multiprocessing\..*(Process|Pool|Popen|spawn.*)"
+    r"|.*\.(eval|exec)|(_?pickle|marshal)\._?(loads?|Unpickler)|ctypes\.(CDLL|PyDLL|LibraryLoader)"
+    r"|(posix|os)\.(system|popen|exec.*|.*spawn.*|fork.*|kill.*|remove.*|unlink|rmdir)|shutil\.(rmtree|move)"
+)
+# What turns a string into an object or a file, and so leads to things that the guard would refuse by name.
+LOOKS_UP = re.compile(
+    r"(importlib|pkgutil|pydoc|socket|urllib\.request|unread)\..*|(_?io|posix)\.open|sys\.(_getframe|modules)"
+    r"|builtins\.(__import__|getattr|globals|compile|code|function)|operator\.(attrgetter|methodcaller)"
+)
+# Words that say as much in a function's own name. They are all that can be known of compiled code.
+SUSPECT_WORDS = re.compile(r"(?<![a-z])(eval|exec|system|compile|import|load|open|read|write|save|dump|main)|file")
+
+_BUILD_IT = "Build it on each rank."
+_GATHER_IT = "Send its full_tensor(), which every rank must call."
+# On another rank, an instance of one of these or of a subclass would describe the sender. Each has its remedy.
+RANK_BOUND = {
+    ("accelerate.accelerator", "Accelerator"): _BUILD_IT,
+    ("accelerate.state", "AcceleratorState"): _BUILD_IT,
+    ("accelerate.state", "PartialState"): _BUILD_IT,
+    ("compmodel.collectives.group", "Group"): "Send its ranks, and call cm.new_group on each rank.",
+    ("compmodel.model", "ComputationModel"): _BUILD_IT,
+    ("mpi4py.MPI", "Comm"): _BUILD_IT,
+    ("torch._C._distributed_c10d", "Backend"): _BUILD_IT,
+    ("torch._C._distributed_c10d", "ProcessGroup"): _BUILD_IT,
+    ("torch._C._distributed_c10d", "Store"): _BUILD_IT,
+    ("torch.distributed._shard.sharded_tensor.api", "ShardedTensorBase"): "Gather it first.",
+    ("torch.distributed.device_mesh", "DeviceMesh"): _BUILD_IT,
+    ("torch.distributed.distributed_c10d", "ProcessGroup"): _BUILD_IT,
+    ("torch.distributed.fsdp", "FSDPModule"): "Send the full_tensor() of each entry of its state_dict().",
+    ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel"): "Send its full state_dict().",
+    ("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer"): _BUILD_IT,
+    ("torch.distributed.tensor", "DTensor"): _GATHER_IT,
+    ("torch.nn.parallel.distributed", "DistributedDataParallel"): "Send cm.unwrap(model).",
+    ("torch.utils.data.distributed", "DistributedSampler"): _BUILD_IT,
 }
-
-# Functions that only put a value together from its parts.
-REBUILDERS = _names(
-    _operator="getitem",
-    array="_array_reconstructor",
-    copyreg="__newobj__ __newobj_ex__ _reconstructor",
-    pytz="FixedOffset _UTC _p",
-    re="_compile",
-    **_NUMPY_REBUILDERS,
-    **{
-        "dateutil.tz._tzfile": "_unpickle",
-        "numpy._core._internal": "_convert_to_stringdtype_kwargs",
-        "numpy.ma.core": "_mareconstruct",
-        "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
-        "numpy.random.bit_generator": "__pyx_unpickle_SeedSequence",
-        "pandas._libs.arrays": "__pyx_unpickle_NDArrayBacked",
-        "pandas._libs.internals": "_unpickle_block",
-        "pandas._libs.interval": "__pyx_unpickle_IntervalMixin",
-        "pandas._libs.sparse": "__pyx_unpickle_SparseIndex",
-        "pandas._libs.tslibs.nattype": "__nat_unpickle _nat_unpickle",
-        "pandas._libs.tslibs.period": "_unpickle_period",
-        "pandas._libs.tslibs.timedeltas": "_timedelta_unpickle",
-        "pandas._libs.tslibs.timestamps": "_unpickle_timestamp",
-        "pandas.core.indexes.base": "_new_Index",
-        "pandas.core.indexes.datetimes": "_new_DatetimeIndex",
-        "pandas.core.indexes.interval": "_new_IntervalIndex",
-        "pandas.core.indexes.period": "_new_PeriodIndex",
-        "pandas.core.indexes.timedeltas": "_new_TimedeltaIndex",
-        "pyarrow.lib": "_restore_array chunked_array py_buffer type_for_alias",
-        "torch._tensor": "_rebuild_from_type_v2",
-        "torch._utils": "_rebuild_nested_tensor _rebuild_njt _rebuild_qtensor _rebuild_tensor_v2 _rebuild_tensor_v3 "
-        "_rebuild_wrapper_subclass",
-        "torch.nested._internal.nested_tensor": "_rebuild_njt",
-        "torch.serialization": "_get_layout",
-    },
-)
-
-# Models hold these as attributes.
-ACTIVATIONS = _names(
-    torch="relu sigmoid softmax tanh",
-    **{
-        "torch.nn.functional": "celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu log_softmax logsigmoid "
-        "mish relu relu6 selu sigmoid silu softmax softplus softsign tanh"
-    },
-)
-
-# On another rank, an instance of one of these or of a subclass would describe the sender.
-RANK_BOUND = _names(
-    **{
-        "accelerate.accelerator": "Accelerator",
-        "accelerate.state": "AcceleratorState PartialState",
-        "compmodel.collectives.group": "Group",
-        "compmodel.model": "ComputationModel",
-        "mpi4py.MPI": "Comm",
-        "torch._C._distributed_c10d": "Backend ProcessGroup Store",
-        "torch.distributed.device_mesh": "DeviceMesh",
-        "torch.distributed.distributed_c10d": "ProcessGroup",
-        "torch.distributed.tensor": "DTensor",
-        "torch.nn.parallel.distributed": "DistributedDataParallel",
-        "torch.utils.data.distributed": "DistributedSampler",
-    }
-)
-
-LISTED = STANDARD_CLASSES | REBUILDERS | ACTIVATIONS
-LISTED_MODULES = frozenset(module for module, _ in LISTED)

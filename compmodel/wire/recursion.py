@@ -1,0 +1,39 @@
+"""Stack space for values that are nested more deeply than Python's recursion limit allows."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+
+NESTING = 1000
+"""A value may be nested this many levels deep."""
+# The Python pickler takes three frames for a list, and eight for an `nn.Module` inside another.
+_EXTRA_FRAMES = 10 * NESTING
+
+# The limit belongs to the process, so only one thread changes it at a time.
+_lock = threading.RLock()
+_raised_by = 0
+
+
+@contextlib.contextmanager
+def raised_recursion_limit() -> Iterator[None]:
+    """Make room for `NESTING` levels, until the last thread that needs it has left."""
+    _change_users(1)
+    try:
+        yield
+    finally:
+        _change_users(-1)
+
+
+def _change_users(change: int) -> None:
+    global _raised_by
+    with _lock:
+        if not (_raised_by and _raised_by + change):
+            sys.setrecursionlimit(sys.getrecursionlimit() + change * _EXTRA_FRAMES)
+        _raised_by += change
+
+
+def require_frames(count: int) -> None:
+    """Raise `RecursionError` now, unless there is room for `count` more frames."""
+    if count:
+        require_frames(count - 1)
