@@ -57,8 +57,43 @@ class OutOfRange(Exception):
         self.limit = limit
 
 
+class Slotted(Exception):
+    __slots__ = ("code",)
+
+    def __init__(self, code):
+        super().__init__("failed")
+        self.code = code
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
 class Tagged(torch.Tensor):
     pass
+
+
+class SlottedTensor(torch.Tensor):
+    __slots__ = ("unit",)
+
+
+class Measured(np.ndarray):
+    pass
+
+
+class Tally(collections.defaultdict):
+    pass
+
+
+class Day(datetime.date):
+    pass
+
+
+def labelled(value, **attributes):
+    for name, attribute in attributes.items():
+        setattr(value, name, attribute)
+    return value
 
 
 def builtins():
@@ -87,6 +122,7 @@ def exceptions():
         *(ValueError("bad", 3), KeyError("k"), FileNotFoundError(2, "No such file", "a.txt"), StopIteration(4)),
         *(UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), json.JSONDecodeError("bad", "{", 1)),
         *(subprocess.CalledProcessError(3, ["ls"]), OutOfRange(9, 5), KeyboardInterrupt()),
+        *(Slotted(7), Frozen(3), np.exceptions.AxisError(3, 2), ImportError("no", name="a", path="a.py")),
     ]
 
 
@@ -98,6 +134,11 @@ def own_classes():
         Batch([1], "a"),
         Config(a=1),
         Config,
+        labelled(Tally(list, a=[1]), unit="m"),
+        labelled(collections.Counter("aab"), unit="m"),
+        labelled(Day(2020, 2, 29), unit="m"),
+        labelled(np.arange(3, dtype=">i2").view(Measured), unit="m"),
+        labelled(torch.ones(2).as_subclass(SlottedTensor), unit="m"),
     ]
 
 
@@ -108,6 +149,8 @@ def arrays():
         *(grid, grid.T, grid[::-2, 1::3], grid[:0], np.array(2.5), np.broadcast_to(np.arange(3), (40, 3))),
         *(np.array(["2020-01-01"], "M8[ns]"), np.array([(1, 2.5)], [("a", "i2"), ("b", "f8")]), np.zeros(2, "V3")),
         *(np.array([1, "a", None], object), np.ma.masked_array([1, 2], [0, 1]), np.dtype("f2"), np.float32),
+        np.ma.masked_array(np.array([1, 30000], ">i2"), [1, 0], fill_value=7, hard_mask=True),
+        *(np.ma.masked_array(grid.T), np.ma.masked, np.rec.array([(1, 2.5)], [("a", ">i2"), ("b", "f8")])),
         *(
             np.float32(0.1),
             np.float64("nan"),

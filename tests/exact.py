@@ -4,6 +4,7 @@ import dataclasses
 import struct
 from collections import OrderedDict, deque
 from collections.abc import Mapping
+from datetime import date
 
 import numpy as np
 import torch
@@ -14,8 +15,22 @@ def bits(tensor):
     return bytes(dense.reshape(-1).view(torch.uint8).tolist())
 
 
+def attributes(value):
+    """The public ones, in its `__dict__` or its slots."""
+    names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
+    return [(name, getattr(value, name, "unset")) for name in sorted(names) if not name.startswith("_")]
+
+
 def assert_exact(actual, expected, path="value"):
     assert type(actual) is type(expected), f"{path}: {type(actual)} is not {type(expected)}"
+    if expected is np.ma.masked:
+        return
+    if isinstance(expected, np.ma.MaskedArray):
+        parts = [(a.data, np.ma.getmaskarray(a), a.fill_value, a.hardmask) for a in (actual, expected)]
+        assert_exact(*parts, path)
+        return
+    if isinstance(expected, torch.Tensor | np.ndarray | dict | date | BaseException):
+        assert_exact(attributes(actual), attributes(expected), f"the attributes of {path}")
     if isinstance(expected, torch.Tensor):
         facts = [(t.dtype, t.shape, t.layout, t.requires_grad) for t in (actual, expected)]
         assert facts[0] == facts[1], f"{path}: {facts[0]} is not {facts[1]}"

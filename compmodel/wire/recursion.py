@@ -12,7 +12,7 @@ _EXTRA_FRAMES = 10 * NESTING
 
 # The limit belongs to the process, so only one thread changes it at a time.
 _lock = threading.RLock()
-_raised_by = 0
+_users = 0
 
 
 @contextlib.contextmanager
@@ -26,11 +26,11 @@ def raised_recursion_limit() -> Iterator[None]:
 
 
 def _change_users(change: int) -> None:
-    global _raised_by
+    global _users
     with _lock:
-        if not (_raised_by and _raised_by + change):
+        if 0 in (_users, _users + change):
             sys.setrecursionlimit(sys.getrecursionlimit() + change * _EXTRA_FRAMES)
-        _raised_by += change
+        _users += change
 
 
 def require_frames(count: int) -> None:

@@ -2,12 +2,13 @@
 
 import json
 import math
+import sys
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support import ROOT
+from support import ROOT, run, write_script
 
 from compmodel.tensors import from_message, messages, to_message
 from compmodel.wire.buffers.dtypes import TENSOR_TYPE_NAMES
@@ -97,6 +98,32 @@ def test_what_other_writers_produce():
         assert_same_bits(from_message(form), torch.tensor([math.inf, math.nan]))
 
 
+@pytest.mark.parametrize("encoding", [None, "utf-8", "utf-16"])
+def test_a_negative_zero_without_a_point_keeps_its_sign(encoding):
+    for kind, expected in (("Float", torch.tensor([-0.0, 0.0, -0.5, -0.0])), ("Long", torch.tensor([0, 0, -5, 0]))):
+        text = f'{{"torch_type": "torch.{kind}Tensor", "data": [-0, 0, {expected[2].item()}, -0]}}'
+        assert_same_bits(from_message(text.encode(encoding) if encoding else text), expected)
+
+
+def test_text_that_would_swell_when_parsed_is_refused_under_a_memory_cap(tmp_path):
+    script = """
+        import resource, psutil, pytest
+        from compmodel.tensors import from_message
+
+        cap = psutil.Process().memory_info().vms + 2**29
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        for field, item, count, words in (
+            ("data", "[],", 40_000_000, "past the limit of 33554432 values"),
+            ("notes", "{},", 40_000_000, "past the limit of 33554432 values"),
+            ("data", "[[]],", 10_000_000, "does not fit in this process's memory"),
+        ):
+            with pytest.raises(ValueError, match=words):
+                from_message(f'{{"torch_type": "torch.FloatTensor", "{field}": [{item * count}[]]}}')
+        assert from_message('{"torch_type": "torch.LongTensor", "data": [1]}').tolist() == [1]
+    """
+    run([sys.executable, write_script(tmp_path, script)], timeout=60)
+
+
 def cyclic():
     data = []
     data.append(data)
@@ -181,9 +208,10 @@ def read_or_refuse(candidate):
         tensor = from_message(candidate)
     except ValueError as error:
         assert "field '" in str(error) or "message" in str(error)
-    else:
-        assert tensor.numel() <= len(str(candidate))
-        assert_same_bits(from_message(to_message(tensor)), tensor)
+        return False
+    assert tensor.numel() <= len(str(candidate))
+    assert_same_bits(from_message(to_message(tensor)), tensor)
+    return True
 
 
 @settings(max_examples=400)
@@ -194,12 +222,13 @@ def read_or_refuse(candidate):
     )
 )
 def test_any_fields_are_read_or_refused(fields):
-    read_or_refuse(fields)
-    read_or_refuse(json.dumps(fields))
+    assert read_or_refuse(fields) == read_or_refuse(json.dumps(fields))
 
 
 @settings(max_examples=400)
 @given(st.sampled_from(list(SAMPLES)), st.integers(0, 130), st.integers(0, 3), st.binary(max_size=3))
+@example("long_extremes", 0, 0, b"")
 def test_damaged_text_is_read_or_refused(name, start, length, patch):
     text = (FOLDER / f"{name}.json").read_bytes()
-    read_or_refuse(text[:start] + patch + text[start + length :])
+    damaged = text[:start] + patch + text[start + length :]
+    assert read_or_refuse(damaged) or damaged != text

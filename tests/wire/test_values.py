@@ -4,6 +4,9 @@ import dataclasses
 import gc
 import itertools
 import sys
+import threading
+import time
+import tracemalloc
 import warnings
 import weakref
 
@@ -14,6 +17,7 @@ from catalogue import KINDS, Batch
 from exact import assert_exact
 
 import compmodel as cm
+from compmodel.wire.copies import snapshot
 
 
 @pytest.mark.parametrize("make", KINDS)
@@ -99,6 +103,51 @@ def test_no_call_keeps_a_value_alive_until_the_garbage_is_collected(pair):
         gc.enable()
 
     pair.run(check)
+
+
+class Slow:
+    """Takes a while to pickle, or to rebuild, and so keeps the other rank waiting."""
+
+    def __init__(self, pickling, rebuilding):
+        self.delays = pickling, rebuilding
+
+    def __reduce__(self):
+        time.sleep(self.delays[0])
+        return _rebuild_slowly, (self.delays[1],)
+
+
+def _rebuild_slowly(delay):
+    time.sleep(delay)
+
+
+@pytest.mark.parametrize("waiting", [0, 1])
+def test_the_garbage_collector_runs_while_a_long_broadcast_waits(pair, waiting):
+    def check():
+        states, done = [], threading.Event()
+
+        def watch():
+            while not done.wait(0.01):
+                states.append(gc.isenabled())
+
+        value = [b"a" * 2**21, b"b" * 2**21, Slow(0.5 * waiting, 0.5 * (1 - waiting)), b"c" * 2**23, b"d" * 2**23]
+        cm.barrier()
+        threading.Thread(target=watch).start()
+        cm.broadcast(value)
+        done.set()
+        assert gc.isenabled()
+        return states
+
+    states = pair.run(check)[waiting]
+    assert sum(states) > len(states) / 2
+
+
+def test_ever_new_shapes_leave_little_in_the_caches():
+    tracemalloc.start()
+    for length in range(150):
+        snapshot([np.empty((length, width, 0)) for width in range(100)])
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 5 * 2**20
 
 
 def test_tied_tensors_stay_tied_and_others_own_their_storage(job):

@@ -16,7 +16,8 @@ from compmodel.wire.buffers.dtypes import DType
 from compmodel.wire.buffers.placeholders import describe_buffer, read_buffer
 
 UNTIED = -1
-_CACHED_LINES = 8192
+# The three caches hold about 5 MiB when they are full.
+_CACHED_LINES, _CACHED_MANIFESTS = 2048, 64
 _SHORT_BYTES = 4 * limits.KIB
 
 
@@ -83,4 +84,4 @@ def _read(manifest: bytes) -> tuple[Sequence[Entry], int]:
     return entries, sum([entry.nbytes for entry in entries])
 
 
-_read_short = lru_cache(256)(_read)
+_read_short = lru_cache(_CACHED_MANIFESTS)(_read)

@@ -1,4 +1,4 @@
-"""Descriptions from which a receiver makes room for a value before it arrives.
+"""Descriptions from which a receiver allocates a value before it arrives.
 
 A description is a list of integers. Its first cell is the kind of value, which is also the first byte of a message.
 A tensor goes on with `ndim, *shape, len(name), *name`, where `name` is the UTF-8 of its dtype's name.

@@ -37,7 +37,7 @@ class Stream:
     def take(self, size: int) -> list[Span]:
         """The next `size` bytes. They are to be read, or written, before the next call."""
         if self._copies:
-            self._settle(keep=1 if len(self._rest) else 0)
+            self._flush(keep=1 if len(self._rest) else 0)
         spans, span = [], self._rest
         while (length := len(span)) < size:
             if length:
@@ -51,9 +51,9 @@ class Stream:
 
     def close(self) -> None:
         """Finish the last write."""
-        self._settle(keep=0)
+        self._flush(keep=0)
 
-    def _settle(self, keep: int) -> None:
+    def _flush(self, keep: int) -> None:
         while len(self._copies) > keep:
             block, copy = self._copies.pop(0)
             if self._writing:
@@ -68,7 +68,7 @@ def _spans(
         if type(buffer) is memoryview:
             if device is None:
                 yield buffer
-            elif buffer:  # A device's tensor that is to land on the host.
+            elif buffer:  # A device's tensor that is received on the host.
                 yield from _spans([tensor_over(buffer, torch.uint8)], device, writing, copies)
         elif (span := span_of(buffer, device)) is not None:
             yield span

@@ -1,4 +1,4 @@
-"""Makes room on this rank for the buffers that a manifest announces."""
+"""Allocates the buffers that a manifest lists."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,11 +14,11 @@ Placement = Callable[[str], torch.device]
 
 def land(entries: Iterable[Entry], arrays: list[Any], place: Placement, device: torch.device | None) -> list[Any]:
     """Allocate each entry, on `device` if given, and add it to `arrays`. Returns where each one's bytes go."""
-    sinks: list[Any] = []
+    outputs: list[Any] = []
     for entry in entries:
         if entry.like is not None and device is None:
             arrays.append(tensor := torch.empty_like(entry.like))
-            sinks.append(bytes_at(tensor.data_ptr(), entry.nbytes))
+            outputs.append(bytes_at(tensor.data_ptr(), entry.nbytes))
             continue
         dtype, shape, kind, requires_grad, tie, order, nbytes, _ = entry
         if tie != UNTIED:
@@ -31,9 +31,9 @@ def land(entries: Iterable[Entry], arrays: list[Any], place: Placement, device: 
             array = allocate(dtype, shape, device if device and kind != "meta" else place(kind), order)
         arrays.append(array)
         if not nbytes:
-            sinks.append(NO_BYTES)
+            outputs.append(NO_BYTES)
         else:
-            sinks.append(permuted(array, order) if order else bytes_of(array) or array)
+            outputs.append(permuted(array, order) if order else bytes_of(array) or array)
         if requires_grad:
             array.requires_grad_()
-    return sinks
+    return outputs

@@ -1,7 +1,5 @@
 """Turns messages back into values. Every name in them passes the type guard."""
 
-import functools
-import gc
 import io
 import pickle
 import sys
@@ -37,7 +35,7 @@ class _Unpickler(pickle.Unpickler):
         return found if found is _resolved.get(key, key) else guard.resolve(module, name)
 
 
-class _Parts:
+class _SkeletonReader:
     """A file for the unpickler, over a skeleton that may still be arriving."""
 
     def __init__(self, first: Message, more: Callable[[], Message] | None) -> None:
@@ -57,7 +55,7 @@ class _Parts:
             if not self._rest:
                 if self._more is None:
                     break
-                self._rest = memoryview(self._more())
+                self._rest = memoryview(collected(self._more))
             piece = self.read(min(len(view) - filled, len(self._rest)))
             view[filled : filled + len(piece)] = piece
             filled += len(piece)
@@ -89,9 +87,7 @@ def assemble(
     """The value that a skeleton makes of its buffers and long strings. `more` fetches its next part, with theirs."""
     if more is None and not skeleton:
         return arrays[0]
-    if more and gc.isenabled():
-        more = functools.partial(collected, more)
     is_small = more is None and len(skeleton) < _LARGE_SKELETON
-    unpickler = _Unpickler(io.BytesIO(skeleton) if is_small else _Parts(skeleton, more))
+    unpickler = _Unpickler(io.BytesIO(skeleton) if is_small else _SkeletonReader(skeleton, more))
     unpickler.arrays, unpickler.texts = arrays, texts
     return unpickler.load() if is_small else uncollected(unpickler.load)

@@ -1,6 +1,5 @@
 """Turns a value into messages."""
 
-import gc
 from collections.abc import Callable
 from pathlib import Path
 from pickle import PickleBuffer
@@ -42,14 +41,13 @@ class Encoder:
 
     def __init__(self, part_bytes: int = limits.MIB) -> None:
         self._part_bytes = part_bytes
-        self._renew()
+        self._reset()
 
-    def _renew(self) -> None:
+    def _reset(self) -> None:
         self._pickler: Pickler | DeepPickler = Pickler(self._write)
         self._chunks: list[Any] = []
         self._emit: Emit | None = None
         self._emit_error: BaseException | None = None
-        self._pauses_collector = False
         self._emitted: int | None = None  # How many buffers have left in parts, once a part has.
         self._emitted_bytes = 0
 
@@ -75,12 +73,10 @@ class Encoder:
         self._emit = emit
         try:
             if kind is not torch.Tensor or value.__dict__ or pickler.attach_tensor(value) is None:
-                if emit:
-                    self._pauses_collector = gc.isenabled()
-                    if holds_long_text(value):
-                        pickler = self._pickler = TextPickler(self._write, self._send_text)
-                        chunks.append(b"")
-                        self._relay(self._emit_chunks)  # An empty part, which says that a skeleton is to come.
+                if emit and holds_long_text(value):
+                    pickler = self._pickler = TextPickler(self._write, self._send_text)
+                    chunks.append(b"")
+                    self._send(self._emit_chunks)  # An empty part, which says that a skeleton is to come.
                 try:
                     uncollected(pickler.dump, value)
                 except RecursionError:
@@ -91,15 +87,15 @@ class Encoder:
             if attachments is None and self._emitted is None:
                 message = b"".join(chunks)
             else:
-                message = self._parcel(TENSOR, chunks, inline)
+                message = self._pack(TENSOR, chunks, inline)
         except BaseException as error:
             is_ours = isinstance(error, Exception) and error is not self._emit_error
-            self._renew()
+            self._reset()
             if is_ours:
                 raise refusal_to_send(value, error) from None
             raise
         if len(message) > _REUSED_UP_TO or self._emitted is not None or type(pickler) is DeepPickler:
-            self._renew()
+            self._reset()
         else:
             pickler.clear_memo()
             chunks.clear()
@@ -132,20 +128,17 @@ class Encoder:
             chunk = chunk.raw() if type(chunk) is PickleBuffer else memoryview(chunk).cast("B")
         self._chunks.append(chunk)
         if len(chunk) >= _PICKLE_FRAME and self._emit and sum(map(len, self._chunks)) >= self._part_bytes // 4:
-            self._relay(self._emit_chunks)
+            self._send(self._emit_chunks)
 
     def _send_text(self, text: str) -> None:
-        self._relay(lambda emit: emit(self._emit_text(text, emit), []))
+        self._send(lambda emit: emit(self._emit_text(text, emit), []))
 
-    def _relay(self, send: Callable[[Emit], object]) -> None:
-        """What sending raises comes back through the pickler, and must not be taken for the value's fault."""
+    def _send(self, send: Callable[[Emit], object]) -> None:
+        """Send a part. An error in that comes back through the pickler, so it is noted as not caused by the value."""
         assert self._emit is not None
         require_frames(_SENDING_FRAMES)  # A `RecursionError` in the middle of a round would end the group.
         try:
-            if self._pauses_collector and not gc.isenabled():
-                collected(send, self._emit)
-            else:
-                send(self._emit)
+            collected(send, self._emit)
         except BaseException as error:
             self._emit_error = error
             raise
@@ -155,13 +148,13 @@ class Encoder:
         *earlier, last = self._chunks
         self._chunks.clear()
         for start in range(0, len(last) or 1, self._part_bytes):
-            message = self._parcel(PART, [*earlier, memoryview(last)[start : start + self._part_bytes]], inline=True)
+            message = self._pack(PART, [*earlier, memoryview(last)[start : start + self._part_bytes]], inline=True)
             attachments = self._pickler.attachments or Attachments()
             sources = attachments.sources[self._emitted :]
             earlier, self._emitted, self._emitted_bytes = [], len(attachments.lines), attachments.nbytes
             emit(message, sources)
 
-    def _parcel(self, kind: int, skeleton: list[Any], inline: bool) -> bytes:
+    def _pack(self, kind: int, skeleton: list[Any], inline: bool) -> bytes:
         attachments = self._pickler.attachments or Attachments()
         nbytes = attachments.nbytes - self._emitted_bytes
         inline = not nbytes or (inline and attachments.on_host and nbytes <= limits.INLINE_BYTES)

@@ -39,8 +39,7 @@ def reduce_named(named: Any) -> Any:
             return pickle.loads, (_by_value(named),)
         return own_or_copy, (guard.resolve if is_importable else guard.resolve_known, name, _by_value(named))
     if is_importable:
-        is_plain = name[1] == named.__qualname__ and not isinstance(named, types.BuiltinFunctionType)
-        return NotImplemented if is_plain else (guard.resolve, name)
+        return NotImplemented if name[1] == named.__qualname__ else (guard.resolve, name)
     if is_known:
         return guard.resolve_known, name
     raise guard.Refusal(

@@ -29,8 +29,7 @@ _SEARCHED_FOR_TEXT = 256
 _SEQUENCES = (list, tuple)
 _ATOMS = frozenset({int, float, bool, type(None)})
 _BUILTINS = _ATOMS | {str, bytes, bytearray, list, tuple, dict, set, frozenset, pickle.PickleBuffer}
-_RECIPES = recipes.BY_EXACT_TYPE
-_plain_kinds, _plain_names = guard.policy.plain_kinds, guard.policy.plain_names
+_reducers, _named = guard.policy.reducers, guard.policy.named
 
 Write = Callable[[Any], object]
 
@@ -100,27 +99,28 @@ class _Hooks:
             if (index := self.attach_tensor(value)) is None:
                 return recipes.reduce_special_tensor(value)
             return recipes.with_attributes(value, attached, index) if value.__dict__ else (attached, (index,))
-        if value is attached or kind in _plain_kinds or (kind is type and value in _plain_names):
+        if value is attached or (kind is type and value in _named):
             return NotImplemented
-        if kind is np.ndarray and not value.dtype.hasobject and value.itemsize:
-            return self._reduce_array(value)
-        if recipe := _RECIPES.get(kind):
-            return recipe(value)
+        if kind in _reducers:
+            return NotImplemented if (reducer := _reducers[kind]) is None else reducer(value)
+        if kind is np.ndarray:
+            return self._reduce_array(value) if value.itemsize and not value.dtype.hasobject else NotImplemented
         if isinstance(value, NAMED_TYPES):
             recipe = reduce_named(value)
             if recipe is NotImplemented and isinstance(value, type):
-                guard.policy.remember(_plain_names, value)
+                guard.policy.remember(_named, value)
             return recipe
         guard.check_not_rank_bound(kind)
-        if callable(value) and isinstance(getattr(value, "__qualname__", None), str) and guard.is_importable(value):
+        is_function = callable(value) and isinstance(getattr(value, "__qualname__", None), str)
+        if is_function and guard.is_importable(value):
             guard.check(value)  # A compiled function, such as a ufunc or one of Cython's, which is pickled by name.
-        elif kind.__module__ != "typing":  # OmegaConf holds annotations. The names in them are checked one by one.
+        # OmegaConf holds annotations. The names in them are checked one by one.
+        elif kind.__module__ != "typing" and kind is not types.MappingProxyType:
             guard.check(kind)
-        if (reducer := recipes.reducer_for(kind)) is not None:
-            return reducer(value)
-        if not callable(value) and kind is not np.ndarray:
-            guard.policy.remember(_plain_kinds, kind)
-        return NotImplemented
+        reducer = recipes.reducer_for(kind)
+        if not is_function:
+            guard.policy.remember(_reducers, kind, reducer)
+        return NotImplemented if reducer is None else reducer(value)
 
     def attach_tensor(self, tensor: torch.Tensor) -> int | None:
         """Take a strided tensor out of band and return its number, or `None` for any other layout."""

@@ -38,8 +38,8 @@ _HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 
 def reducer_for(kind: type) -> Callable[[Any], Recipe] | None:
     """The function that gives our recipe for instances of `kind`, or `None` if pickle's own is exact."""
-    if kind in BY_EXACT_TYPE:
-        return BY_EXACT_TYPE[kind]
+    if kind in _BY_EXACT_TYPE:
+        return _BY_EXACT_TYPE[kind]
     if issubclass(kind, torch.Tensor):
         return reduce_special_tensor
     if issubclass(kind, BaseException):
@@ -142,9 +142,9 @@ def _reduce_array_subclass(array: Any) -> Recipe:
 
 
 def _reduce_with_attributes(value: Any) -> Recipe:
-    function, arguments, _, items, entries = (*value.__reduce_ex__(5), None, None, None)[:5]
     if not value.__dict__:
-        return function, arguments, None, items, entries
+        return NotImplemented
+    function, arguments, _, items, entries = (*value.__reduce_ex__(5), None, None, None)[:5]
     return function, arguments, (value.__dict__, {}), items, entries, _set_state
 
 
@@ -159,14 +159,12 @@ def _reduce_mapping_proxy(proxy: "types.MappingProxyType[Any, Any]") -> Recipe:
 
 
 _SCALARS = {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
-BY_EXACT_TYPE: dict[type, Callable[[Any], Recipe]] = {
-    Parameter: reduce_special_tensor,
+_BY_EXACT_TYPE: dict[type, Callable[[Any], Recipe]] = {
     torch.storage.TypedStorage: _reduce_storage,
     torch.UntypedStorage: _reduce_storage,
     types.MappingProxyType: _reduce_mapping_proxy,
     **dict.fromkeys(_SCALARS, _reduce_scalar),
 }
-"""Common types that need no check by the type guard."""
 
 
 @rebuilder

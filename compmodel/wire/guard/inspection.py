@@ -77,12 +77,12 @@ def _defined_in(namespace: dict[str, Any], values: Iterable[Any]) -> list[types.
 
 
 def used_names(named: Any, depth: int) -> Iterator[str]:
-    """The full names of `named`, and of what it uses within `depth` calls. For a class, its constructor is read.
+    """The full names of `named`, and of what it uses within `depth` calls. For a class, what calling it runs.
 
     The standard library's own code is not read. A module that is yet to be imported is given as `unread.<module>`.
     """
     seen: set[_Function] = set()
-    level = list(_expand(named, _CONSTRUCTORS, {}))
+    level = list(_expand(named, (*_CONSTRUCTORS, "__call__"), {}))
     for remaining in range(depth, -1, -1):
         found, level = level, []
         for item in found:
@@ -99,6 +99,7 @@ def _uses(function: types.FunctionType, owner: type | None) -> Iterator[str | _F
     """What one function refers to. `owner` is the class whose other methods it may call."""
     codes = list(_codes(function.__code__))
     attributes = sorted({name for code in codes for name in code.co_names}.union(_CONSTRUCTORS))
+    owner = owner or function.__globals__.get(function.__qualname__.partition(".")[0])
     values = [owner, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The cell is empty.

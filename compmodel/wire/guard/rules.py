@@ -24,7 +24,7 @@ from compmodel.wire.guard.inspection import (
     used_names,
 )
 
-_CACHED_NAMES = 4096
+_CACHED_CLASSES = 1024
 # How many calls deep the guard reads. Look-ups are common far down in a library, where no argument reaches them.
 _RUNS_CODE_DEPTH, _METHOD_DEPTH, _LOOKS_UP_DEPTH = 5, 3, 2
 _NOT_CALLABLE = "is not one that a message may call"
@@ -55,24 +55,24 @@ class Policy:
         # Classes and functions that an import would not find: local ones, or a notebook's inside `spawn`.
         self.known: dict[Name, Any] = {}
         # The caches hold only what a module holds too, so that they keep nothing else alive.
-        self.plain_kinds: set[type] = set()
-        """The classes whose instances have passed, and need no recipe of ours."""
-        self.plain_names: set[type] = set()
+        self.reducers: dict[type, Any] = {}
+        """The classes whose instances have passed, each with our reducer, or `None` where pickle's will do."""
+        self.named: dict[type, None] = {}
         """The classes that have passed, and that pickle can name."""
         self.resolved: dict[Name, Any] = {}
         """What this rank has found under the names in messages, and passed."""
 
-    def remember(self, passed: set[type], kind: type) -> None:
-        """Add a class to one of those sets."""
-        if len(passed) > _CACHED_NAMES:  # The program keeps defining its classes anew.
-            passed.clear()
+    def remember(self, cache: dict[type, Any], kind: type, entry: Any = None) -> None:
+        """Add a class to `reducers` or `named`."""
+        if len(cache) > _CACHED_CLASSES:  # The program keeps defining its classes anew.
+            cache.clear()
         if is_importable(kind):
-            passed.add(kind)
+            cache[kind] = entry
 
     def changed(self) -> None:
         """Forget the verdicts reached so far."""
-        self.plain_kinds.clear()
-        self.plain_names.clear()
+        self.reducers.clear()
+        self.named.clear()
         self.resolved.clear()
 
 

@@ -55,7 +55,9 @@ LOOKS_UP = re.compile(
     r"|builtins\.(__import__|getattr|globals|compile|code|function)|operator\.(attrgetter|methodcaller)"
 )
 # Words that say as much in a function's own name. They are all that can be known of compiled code.
-SUSPECT_WORDS = re.compile(r"(?<![a-z])(eval|exec|system|compile|import|load|open|read|write|save|dump|main)|file")
+SUSPECT_WORDS = re.compile(
+    r"(?<![a-z])(eval|exec|system|compile|import|load|open|read|write|save|dump|main|setup)|file"
+)
 
 _BUILD_IT = "Build it on each rank."
 _GATHER_IT = "Send its full_tensor(), which every rank must call."
