@@ -82,6 +82,10 @@ class Measured(np.ndarray):
     pass
 
 
+class Metres(np.float64):
+    pass
+
+
 class Tally(collections.defaultdict):
     pass
 
@@ -100,7 +104,19 @@ def builtins():
     numbers = [16777217, 0.1, True, 2**40 + 1, -(2**63), 2**63, -(10**400), -0.0, float("nan"), float("inf"), 1 - 2j]
     texts = ["", "café", "naïve 模型", "\ud800 \udfff \ud83d\ude00", "\0", "é" * 70000, b"", b"\xff\0", bytearray(b"a")]
     containers = [[], (), {}, set(), frozenset({1, "a"}), [[1, 2], [3]], {1: "a", "1": (None,), (1, 2): b""}]
-    return [None, ..., NotImplemented, int, type(None), *numbers, *texts, *containers, range(1, 9, 2), slice(1, None)]
+    return [
+        None,
+        ...,
+        NotImplemented,
+        int,
+        int | None,
+        type(None),
+        *numbers,
+        *texts,
+        *containers,
+        range(1, 9, 2),
+        slice(1, None),
+    ]
 
 
 def standard_library():
@@ -136,6 +152,7 @@ def own_classes():
         Config,
         labelled(Tally(list, a=[1]), unit="m"),
         labelled(collections.Counter("aab"), unit="m"),
+        Metres(2.5),
         labelled(Day(2020, 2, 29), unit="m"),
         labelled(np.arange(3, dtype=">i2").view(Measured), unit="m"),
         labelled(torch.ones(2).as_subclass(SlottedTensor), unit="m"),

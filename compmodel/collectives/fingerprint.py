@@ -264,7 +264,10 @@ def _label_data(array: Any) -> str:
     for start in range(0, array.nbytes, limits.STAGE_BYTES):
         for span in stream.take(min(limits.STAGE_BYTES, array.nbytes - start)):
             hashed.update(span)
-    return f"{f'{array.item()!r}, ' if array.shape == () else ''}hash {hashed.hexdigest()[:16]}"
+    label = f"hash {hashed.hexdigest()[:16]}"
+    with contextlib.suppress(RuntimeError):  # torch has dtypes that no Python number stands for.
+        label = f"{array.item()!r}, {label}" if array.shape == () else label
+    return label
 
 
 def _fields(value: Any, names: Iterable[str]) -> list[tuple[str, Any]]:

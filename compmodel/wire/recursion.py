@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 NESTING = 1000
 """A value may be nested this many levels deep."""
-# The Python pickler takes three frames for a list, and eight for an `nn.Module` inside another.
+# The Python pickler takes three frames for a list, and nine for an `nn.Module` inside another.
 _EXTRA_FRAMES = 10 * NESTING
 
 # The limit belongs to the process, so only one thread changes it at a time.

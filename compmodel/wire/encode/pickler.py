@@ -99,27 +99,27 @@ class _Hooks:
             if (index := self.attach_tensor(value)) is None:
                 return recipes.reduce_special_tensor(value)
             return recipes.with_attributes(value, attached, index) if value.__dict__ else (attached, (index,))
-        if value is attached or (kind is type and value in _named):
+        if value is attached:
             return NotImplemented
         if kind in _reducers:
             return NotImplemented if (reducer := _reducers[kind]) is None else reducer(value)
         if kind is np.ndarray:
             return self._reduce_array(value) if value.itemsize and not value.dtype.hasobject else NotImplemented
-        if isinstance(value, NAMED_TYPES):
-            recipe = reduce_named(value)
-            if recipe is NotImplemented and isinstance(value, type):
-                guard.policy.remember(_named, value)
+        if id(value) in _named:
+            return NotImplemented
+        # A compiled function, such as a ufunc or one of Cython's, is pickled by name as any other function is.
+        has_name = callable(value) and isinstance(getattr(value, "__qualname__", None), str)
+        if isinstance(value, NAMED_TYPES) or (has_name and guard.is_importable(value)):
+            if (recipe := reduce_named(value)) is NotImplemented:
+                guard.policy.remember(_named, id(value), value, value)
             return recipe
         guard.check_not_rank_bound(kind)
-        is_function = callable(value) and isinstance(getattr(value, "__qualname__", None), str)
-        if is_function and guard.is_importable(value):
-            guard.check(value)  # A compiled function, such as a ufunc or one of Cython's, which is pickled by name.
         # OmegaConf holds annotations. The names in them are checked one by one.
-        elif kind.__module__ != "typing" and kind is not types.MappingProxyType:
+        if kind.__module__ != "typing" and kind is not types.MappingProxyType:
             guard.check(kind)
         reducer = recipes.reducer_for(kind)
-        if not is_function:
-            guard.policy.remember(_reducers, kind, reducer)
+        if not has_name:
+            guard.policy.remember(_reducers, kind, reducer, kind)
         return NotImplemented if reducer is None else reducer(value)
 
     def attach_tensor(self, tensor: torch.Tensor) -> int | None:
@@ -155,6 +155,15 @@ class DeepPickler(_Hooks, pickle._Pickler):
     def reducer_override(self, value: Any) -> Any:
         """This pickler calls it for builtin values too."""
         return NotImplemented if type(value) in _BUILTINS else super().reducer_override(value)
+
+    def dump(self, value: Any) -> None:
+        """Pickle `value`."""
+        # Python 3.12 calls a method with `*arguments` through C, but not a plain function.
+        vars(self)["save_reduce"] = lambda *parts, **named: DeepPickler.save_reduce(self, *parts, **named)
+        try:
+            super().dump(value)
+        finally:
+            del self.save_reduce
 
     def put(self, index: int) -> bytes:
         """Number each shared object outright, so that this pickle can follow the start of one that was abandoned."""

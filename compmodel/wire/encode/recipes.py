@@ -46,6 +46,8 @@ def reducer_for(kind: type) -> Callable[[Any], Recipe] | None:
         return _reduce_exception
     if kind is not np.ndarray and _has_hooks_of(kind, np.ndarray, np.ma.MaskedArray):
         return _reduce_array_subclass
+    if _has_hooks_of(kind, *_SCALARS):
+        return _reduce_scalar_subclass
     if kind.__dictoffset__ and _has_hooks_of(kind, *_DROP_ATTRIBUTES):
         return _reduce_with_attributes
     return cloudpickle.Pickler.dispatch_table.get(kind) if policy.anything else None
@@ -153,6 +155,11 @@ def _reduce_scalar(scalar: np.generic) -> Recipe:
     return _scalar, (scalar.dtype.char, scalar.tobytes())
 
 
+def _reduce_scalar_subclass(scalar: np.generic) -> Recipe:
+    """numpy's recipe brings back the base class."""
+    return with_attributes(scalar, _scalar_subclass, type(scalar), _scalar(scalar.dtype.char, scalar.tobytes()))
+
+
 def _reduce_mapping_proxy(proxy: "types.MappingProxyType[Any, Any]") -> Recipe:
     """Pickle has no recipe for it."""
     return _mapping_proxy, (dict(proxy),)
@@ -242,6 +249,11 @@ def _exception(kind: type[BaseException], builtin: type[BaseException], argument
 @rebuilder
 def _scalar(code: str, data: bytes) -> Any:
     return np.frombuffer(data, code)[0]
+
+
+@rebuilder
+def _scalar_subclass(kind: Any, scalar: Any) -> Any:
+    return type(scalar).__new__(kind, scalar)
 
 
 @rebuilder

@@ -24,7 +24,7 @@ from compmodel.wire.guard.inspection import (
     used_names,
 )
 
-_CACHED_CLASSES = 1024
+_CACHED_NAMES = 1024
 # How many calls deep the guard reads. Look-ups are common far down in a library, where no argument reaches them.
 _RUNS_CODE_DEPTH, _METHOD_DEPTH, _LOOKS_UP_DEPTH = 5, 3, 2
 _NOT_CALLABLE = "is not one that a message may call"
@@ -57,17 +57,17 @@ class Policy:
         # The caches hold only what a module holds too, so that they keep nothing else alive.
         self.reducers: dict[type, Any] = {}
         """The classes whose instances have passed, each with our reducer, or `None` where pickle's will do."""
-        self.named: dict[type, None] = {}
-        """The classes that have passed, and that pickle can name."""
+        self.named: dict[int, Any] = {}
+        """The classes and functions that have passed and that pickle can name, by id."""
         self.resolved: dict[Name, Any] = {}
         """What this rank has found under the names in messages, and passed."""
 
-    def remember(self, cache: dict[type, Any], kind: type, entry: Any = None) -> None:
-        """Add a class to `reducers` or `named`."""
-        if len(cache) > _CACHED_CLASSES:  # The program keeps defining its classes anew.
+    def remember(self, cache: dict[Any, Any], key: Any, entry: Any, named: Any) -> None:
+        """Add an entry about a class or function to `reducers` or `named`."""
+        if len(cache) > _CACHED_NAMES:  # The program keeps defining them anew.
             cache.clear()
-        if is_importable(kind):
-            cache[kind] = entry
+        if is_importable(named):
+            cache[key] = entry
 
     def changed(self) -> None:
         """Forget the verdicts reached so far."""

@@ -12,7 +12,8 @@ _PATHS = "Path PosixPath PurePath PurePosixPath PureWindowsPath WindowsPath"
 # All that a message may name in the standard library, besides exceptions: value types, the functions that rebuild
 # them, and a few functions on numbers.
 STANDARD = _names(
-    _operator="add getitem mul sub truediv",
+    _functools="reduce",
+    _operator="add getitem mul or_ sub truediv",
     argparse="Namespace",
     array="array _array_reconstructor",
     builtins="bool bytearray bytes complex dict float frozenset int list object range set slice str tuple type "
@@ -34,7 +35,7 @@ STANDARD = _names(
     signal="Signals",
     statistics="NormalDist",
     time="struct_time",
-    types="GenericAlias SimpleNamespace",
+    types="GenericAlias SimpleNamespace UnionType",
     typing="Any Dict List Optional Tuple Union",
     uuid="SafeUUID UUID",
     zoneinfo="ZoneInfo",
