@@ -220,7 +220,7 @@ def test_objects_bound_to_their_rank_are_refused_even_under_allow_pickle(allowin
         shard, ddp = model.weight, torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         sampler = torch.utils.data.DistributedSampler(range(4))
         for value in (model, mesh, ddp, sampler, torch.distributed.group.WORLD, cm.new_group([0, 1])):
-            with pytest.raises(cm.UnsupportedValueError, match="describes its own rank"):
+            with pytest.raises(cm.UnsupportedValueError, match=r"value\[0\]: \S+ describes its own rank"):
                 cm.all_gather([value])
         optimizer = torch.optim.Adam(model.parameters())
         shard.grad = torch.ones_like(shard)

@@ -127,13 +127,13 @@ class _Hooks:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype in QUANTIZED:
             return None
         attachments = self.attachments = self.attachments or Attachments()
-        if tensor.is_cpu:
-            if (address := tensor.data_ptr()) < NULL_PAGES:
-                check_not_freed(tensor)
+        is_cpu = tensor.is_cpu
+        if (address := tensor.data_ptr() if is_cpu else address_of(tensor)) < NULL_PAGES:
+            check_not_freed(tensor)
+        if is_cpu:
             return attachments.add(tensor, "cpu", tensor.requires_grad, address)
-        check_not_freed(tensor)
         attachments.on_host = False
-        return attachments.add(tensor, tensor.device.type, tensor.requires_grad, address_of(tensor))
+        return attachments.add(tensor, tensor.device.type, tensor.requires_grad, address)
 
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
         dtype = array.dtype
@@ -159,11 +159,12 @@ class DeepPickler(_Hooks, pickle._Pickler):
     def dump(self, value: Any) -> None:
         """Pickle `value`."""
         # Python 3.12 calls a method with `*arguments` through C, but not a plain function.
-        vars(self)["save_reduce"] = lambda *parts, **named: DeepPickler.save_reduce(self, *parts, **named)
+        save_reduce = vars(pickle._Pickler)["save_reduce"]
+        vars(self)["save_reduce"] = lambda *parts, **named: save_reduce(self, *parts, **named)
         try:
             super().dump(value)
         finally:
-            del self.save_reduce
+            del vars(self)["save_reduce"]
 
     def put(self, index: int) -> bytes:
         """Number each shared object outright, so that this pickle can follow the start of one that was abandoned."""

@@ -95,12 +95,20 @@ def _parts(value: Any) -> Iterable[tuple[object, Any]]:
         return value.items()
     if isinstance(value, list | tuple):
         return enumerate(value)
-    if isinstance(value, type) or _fails(type(value)):
+    if isinstance(value, type) or _is_refused_itself(value):
         return ()
     attributes = getattr(value, "__dict__", None) or {
         name: getattr(value, name, None) for name in getattr(value, "__slots__", ())
     }
     return [(Attribute(name), part) for name, part in attributes.items()]
+
+
+def _is_refused_itself(value: Any) -> bool:
+    try:
+        Pickler(len).reducer_override(value)
+    except Exception:
+        return True
+    return False
 
 
 def _fails(value: Any) -> bool:
