@@ -9,11 +9,11 @@ from compmodel.transport import algorithms
 from compmodel.transport.path import DataPath
 from compmodel.wire.buffers.manifest import Entry
 from compmodel.wire.buffers.streams import Stream, fill
-from compmodel.wire.decode.allocation import land
+from compmodel.wire.decode.allocation import allocate_buffers
 from compmodel.wire.decode.decoder import assemble, decode
 from compmodel.wire.encode.refusals import refusal_to_rebuild
-from compmodel.wire.garbage import uncollected
-from compmodel.wire.messages import Message, Parcel, is_inline
+from compmodel.wire.garbage import without_gc
+from compmodel.wire.messages import BufferMessage, Message, is_inline
 
 
 class Buffers:
@@ -49,14 +49,14 @@ def outgoing(message: Message, sources: Sequence[Any]) -> Buffers:
     """What must follow a message that this rank sends. Its own sources are the last of `sources`."""
     if is_inline(message):
         return NO_BUFFERS
-    parcel = Parcel(message)
-    return Buffers(parcel.entries, parcel.nbytes, sources[len(sources) - len(parcel.entries) :], False)
+    header = BufferMessage(message)
+    return Buffers(header.entries, header.nbytes, sources[len(sources) - len(header.entries) :], False)
 
 
 class IncomingValue:
     """A value that is arriving from one rank. If it cannot be taken, the error waits until the ranks are in step."""
 
-    __slots__ = ("_call", "_sender", "arrays", "buffers", "error", "parcel")
+    __slots__ = ("_call", "_sender", "arrays", "buffers", "error", "header")
 
     def __init__(self, call: Call, sender: int, message: Message) -> None:
         self._call, self._sender = call, sender
@@ -66,23 +66,25 @@ class IncomingValue:
 
     def take(self, message: Message) -> None:
         """Take the value's next message. Its inline data is put in place, and the rest becomes `buffers`."""
-        parcel = self.parcel = Parcel(message)
+        header = self.header = BufferMessage(message)
         sinks = None
         try:
             if self.error is None:
-                sinks = uncollected(land, parcel.entries, self.arrays, self._call.comm.own_device, self._call.device)
-                if parcel.data:
-                    fill(sinks, parcel.data)
+                sinks = without_gc(
+                    allocate_buffers, header.entries, self.arrays, self._call.comm.own_device, self._call.device
+                )
+                if header.data:
+                    fill(sinks, header.data)
         except Exception as error:  # No such device here, or no memory on it.
             self.error = error
-        self.buffers = NO_BUFFERS if parcel.data is not None else Buffers(parcel.entries, parcel.nbytes, sinks, True)
+        self.buffers = NO_BUFFERS if header.data is not None else Buffers(header.entries, header.nbytes, sinks, True)
 
     def value(self, more: Callable[[], Message] | None = None, texts: Sequence[str] = ()) -> Any:
         """The value, once its buffers are filled."""
         try:
             if self.error:
                 raise self.error
-            return assemble(self.parcel.skeleton, self.arrays, more, texts)
+            return assemble(self.header.skeleton, self.arrays, more, texts)
         except Exception as error:
             raise _cannot_rebuild(self._call, self._sender, error) from error
 

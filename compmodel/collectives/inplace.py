@@ -67,6 +67,7 @@ def check_writable(path: Path, leaf: Any, is_dense: bool) -> None:
     if not is_dense:
         if isinstance(leaf, torch.Tensor | np.ndarray | torch.nn.Module | torch.optim.Optimizer):
             remedy = "Pass its state_dict()." if hasattr(leaf, "state_dict") else "Only dense numbers can be written."
+            remedy = "Use its to_local() or its full_tensor()." if hasattr(leaf, "full_tensor") else remedy
             raise ValueError(f"inplace=True cannot write into {name_path(path)}, a {name_type(type(leaf))}. {remedy}")
     elif (
         not leaf.flags.writeable or (not leaf.flags.forc and _overlaps_itself(leaf))

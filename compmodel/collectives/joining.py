@@ -108,7 +108,7 @@ class _Rules(NamedTuple):
                 for rank, tensor in zip(column, rules._conformed((*path, *inner), column)[0], strict=True):
                     is_padded |= tensor is not column[rank]
                     entries[rank][inner] = tensor
-        batches = [tree.rebuild(b, iter(entries[rank].values())) if is_padded else b for rank, b in leaves.items()]
+        batches = [tree.rebuild(b, entries[rank].values()) if is_padded else b for rank, b in leaves.items()]
         return torch.cat(batches, rules.dim)
 
     def _conformed(self, path: Path, leaves: Leaves) -> tuple[list[Any], int]:
@@ -170,14 +170,10 @@ def _quantization(tensor: torch.Tensor) -> object:
 
 
 def _pad_value_at(path: Path, pad_value: Any) -> Any:
-    """A mapping's value for the innermost key of `path` that it has. That value may be a mapping for the keys below."""
+    """A mapping's value for the first key along `path` that it has. That value may be a mapping for the keys below."""
     if not isinstance(pad_value, Mapping):
         return pad_value
-    found = (
-        _pad_value_at(path[depth + 1 :], pad_value[key])
-        for depth, key in reversed(list(enumerate(path)))
-        if key in pad_value
-    )
+    found = (_pad_value_at(path[depth + 1 :], pad_value[key]) for depth, key in enumerate(path) if key in pad_value)
     return next((value for value in found if value is not None), None)
 
 

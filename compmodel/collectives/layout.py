@@ -17,16 +17,19 @@ from compmodel.collectives.call import Call
 from compmodel.collectives.inplace import View, view_of
 from compmodel.collectives.ops.all_gather import all_gather_now
 from compmodel.collectives.signature import digest
-from compmodel.reporting import Attribute, name_type
+from compmodel.reporting import Attribute
 from compmodel.tree.pairing import describe_node, unflatten
 from compmodel.tree.walker import Path, TreeSpec
 from compmodel.wire.buffers.dtypes import QUANTIZED, DType
+from compmodel.wire.buffers.memory import NULL_PAGES, check_not_freed
 from compmodel.wire.buffers.placeholders import check_size
-from compmodel.wire.garbage import uncollected
+from compmodel.wire.garbage import without_gc
 
 # Fewer leaves are unlikely to set off a garbage collection.
 _MANY = 100
 _CACHE_BYTES, _NODE_BYTES = 8 * limits.MIB, 300
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_LITERALS = frozenset({str, int, bytes, bool, type(None), Attribute, torch.dtype})
 _SCALARS = frozenset({float, int, bool, type(None)})
 
 
@@ -50,19 +53,17 @@ class Layout:
         self.classes: list[type] = [found if isinstance(found, type) else found[0] for found in descriptions]
         self.specs = list(map(_leaf_spec, descriptions))
         """For each leaf, `None` unless it is dense."""
-        names = {path: _literal(path) for path, _ in nodes}
-        self.is_canonical = None not in names.values()
+        self.is_canonical = all(_are_literals(node[1]) for node in spec if node)
         """Whether the keys are such that equal spellings prove them equal. Only an outline can pair any others."""
-        self.order = list(range(len(self.paths)))
+        names = list(map(repr, self.paths)) if self.is_canonical else [""] * len(self.paths)
+        self.order = sorted(range(len(names)), key=names.__getitem__)
         """The leaves, in an order that is the same on all ranks whose layouts match."""
-        if self.is_canonical:
-            self.order.sort(key=[names[path] or "" for path in self.paths].__getitem__)
         self.dense = [index for index in self.order if self.specs[index]]
         self.others = [index for index in self.order if not self.specs[index]]
-        families = sorted((names[path] or "", kind.family if kind else "") for path, kind in nodes)
-        self.tree_key = digest(self.is_canonical and families)
+        branches = sorted((repr(path), kind.family) for path, kind in nodes if kind) if self.is_canonical else None
+        self.tree_key = digest(branches, branches is not None and sorted(names))
         self.key = digest(self.tree_key, self.is_canonical and [self.specs[index] for index in self.order])
-        self.nbytes = sum(_NODE_BYTES + len(name or "") for name in names.values())
+        self.nbytes = _NODE_BYTES * len(nodes) + sum(map(len, names)) + sum(len(name) for name, _ in branches or ())
         self.plans: dict[object, Any] = {}
         """What calls have worked out for this layout, by their signatures."""
 
@@ -74,7 +75,7 @@ class _Layouts(dict[tuple[TreeSpec, tuple[Any, ...]], Layout]):
         self._nbytes, self._lock = 0, threading.RLock()
 
     def __missing__(self, key: tuple[TreeSpec, tuple[Any, ...]]) -> Layout:
-        layout = uncollected(Layout, *key)
+        layout = without_gc(Layout, *key)
         if layout.is_canonical and layout.nbytes < _CACHE_BYTES and self._lock.acquire(False):
             try:
                 self._nbytes += layout.nbytes
@@ -94,7 +95,7 @@ def flatten(value: Any) -> tuple[list[Any], Layout]:
     leaves: list[Any] = []
     spec = tree.flatten(value, leaves)
     descriptions = map(_describe, leaves)
-    return leaves, _layouts[spec, tuple(descriptions) if len(leaves) < _MANY else uncollected(tuple, descriptions)]
+    return leaves, _layouts[spec, tuple(descriptions) if len(leaves) < _MANY else without_gc(tuple, descriptions)]
 
 
 def _describe(leaf: Any) -> Any:
@@ -103,6 +104,8 @@ def _describe(leaf: Any) -> Any:
     if cls is torch.Tensor or (cls not in _SCALARS and isinstance(leaf, torch.Tensor)):
         if leaf.layout is not torch.strided or leaf.is_nested:
             return cls
+        if leaf.is_cpu and leaf.data_ptr() < NULL_PAGES and cls.__torch_dispatch__ is _PLAIN_DISPATCH:
+            check_not_freed(leaf)
         differentiable = leaf.requires_grad and torch.is_grad_enabled()
         return cls, leaf.dtype, leaf.shape, leaf.is_cpu or leaf.device.type, differentiable
     return (cls, leaf.dtype, leaf.shape, True, False) if cls not in _SCALARS and isinstance(leaf, np.ndarray) else cls
@@ -117,7 +120,7 @@ def _leaf_spec(description: Any) -> LeafSpec | None:
         is_plain = cls.__array_ufunc__ is np.ndarray.__array_ufunc__ and not issubclass(cls, np.ma.MaskedArray)
         is_dense = is_plain and dtype.kind in "biufc"
     else:
-        is_plain = cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        is_plain = cls.__torch_dispatch__ is _PLAIN_DISPATCH
         is_dense = is_plain and dtype not in QUANTIZED and device != "meta"
     if not is_dense:
         return None
@@ -126,16 +129,17 @@ def _leaf_spec(description: Any) -> LeafSpec | None:
     return LeafSpec(dtype, tuple(shape), "cpu" if device is True else device, differentiable)
 
 
-def _literal(key: object) -> str | None:
-    """A spelling that is the same in two processes only for equal keys, if the key has one."""
-    cls = type(key)
-    if isinstance(key, enum.Enum):
-        return f"{name_type(cls)}.{key.name}"
-    if cls is tuple:
-        parts = list(map(_literal, key))  # type: ignore[call-overload]
-        return None if None in parts else f"({','.join(parts)})"
-    is_literal = cls in (str, int, bytes, bool, type(None), Attribute, torch.dtype) or (cls is float and key == key)
-    return ascii(key) if is_literal else None
+def _are_literals(keys: Any) -> bool:
+    """Whether each key's `repr` is the same in two processes only for equal keys."""
+    if type(keys) is range or _LITERALS.issuperset(map(type, keys)):
+        return True
+    return all(
+        type(key) in _LITERALS
+        or isinstance(key, enum.Enum)
+        or (type(key) is float and key == key)
+        or (type(key) is tuple and _are_literals(key))
+        for key in keys
+    )
 
 
 class Leaf:
@@ -156,5 +160,5 @@ def gather_outlines(call: Call, leaves: list[Any], layout: Layout) -> tuple[dict
         for index, (spec, leaf) in enumerate(zip(layout.specs, leaves, strict=True))
     ]
     gathered = all_gather_now(call, (layout.spec, described))
-    outlines = (unflatten(iter(spec), iter(theirs)) for spec, theirs in gathered)
+    outlines = (unflatten(spec, theirs) for spec, theirs in gathered)
     return dict(zip(call.comm.ranks, outlines, strict=True)), [spec for spec, _ in gathered]

@@ -9,7 +9,7 @@ import torch
 from compmodel.transport.health.status import CallInfo
 from compmodel.transport.path import ALIGNMENT, DataPath
 from compmodel.wire.buffers.streams import Span, Stream, unpack
-from compmodel.wire.garbage import uncollected
+from compmodel.wire.garbage import without_gc
 from compmodel.wire.messages import Message
 
 Stages = Iterator[bool]
@@ -81,8 +81,8 @@ def reduce(
     width = path.all_to_all_bytes() * path.size
     for start in range(0, nbytes, width):
         count = min(width, nbytes - start)
-        spans = uncollected(source.take, count)
-        outputs = uncollected(sink.take, count) if sink else []
+        spans = without_gc(source.take, count)
+        outputs = without_gc(sink.take, count) if sink else []
         out = path.contiguous(outputs, copy=False) if sink else path.scratch(count)
         if summed_as:
             out[:] = path.contiguous(spans)

@@ -75,7 +75,7 @@ def build_dataclass(node: Any, entries: Entries) -> Any:
     """Not through `__init__`: fields may be frozen or `init=False`, and `__post_init__` may change them."""
     cls = type(node)
     old = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    post_init = getattr(cls, "__post_init__", None) if _attributes(node).keys() - old.keys() else None
+    post_init = getattr(cls, "__post_init__", None) if attributes_of(node).keys() - old.keys() else None
     if post_init and len(inspect.signature(post_init).parameters) > 1:
         raise UnsupportedValueError(
             f"a {name_type(cls)} has attributes beside its fields, and its __post_init__ cannot be run again to "
@@ -89,7 +89,7 @@ def build_dataclass(node: Any, entries: Entries) -> Any:
 
     def construct(entries: Entries) -> Any:
         built = filled(copy.copy(node), entries)
-        for name in _attributes(built).keys() - old.keys():
+        for name in attributes_of(built).keys() - old.keys():
             object.__delattr__(built, name)
         if post_init:
             post_init(built)
@@ -101,11 +101,11 @@ def build_dataclass(node: Any, entries: Entries) -> Any:
 def _with_attributes(node: Any, old: Entries, entries: Entries, construct: Callable[[Entries], Any]) -> Any:
     """`construct(entries)`, with the settings of `node` and nothing that follows from its `old` entries."""
     built = construct(entries)
-    attributes = _attributes(node)
+    attributes = attributes_of(node)
     if not attributes:
         return built
     aliases = {id(value): entries[key] for key, value in old.items() if key in entries and type(value) not in _SHARED}
-    again = functools.cache(lambda: _attributes(construct(old)))
+    again = functools.cache(lambda: attributes_of(construct(old)))
     for name, value in attributes.items():
         if isinstance(getattr(type(node), name, None), functools.cached_property):
             vars(built).pop(name, None)
@@ -123,7 +123,7 @@ def _with_attributes(node: Any, old: Entries, entries: Entries, construct: Calla
     return built
 
 
-def _attributes(node: Any) -> dict[str, Any]:
+def attributes_of(node: Any) -> dict[str, Any]:
     """What an object holds in its `__dict__` and its slots."""
     held = getattr(node, "__dict__", None)
     slots = {

@@ -1,11 +1,12 @@
 """Pairs the trees of several ranks by key, and says where they differ."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from compmodel import limits
+from compmodel.recursion import raised_recursion_limit
 from compmodel.reporting import name_path, name_type
-from compmodel.tree.walker import Kind, Path, TreeSpec, branch_of
+from compmodel.tree.walker import Kind, Path, TreeSpec, branch_of, children
 
 _BUILTINS: dict[str, Any] = {"dict": {}, "list": [], "tuple": ()}
 
@@ -40,18 +41,24 @@ class Pairing(NamedTuple):
     missing_remedy: str = "Give every rank the same keys."
 
 
-def unflatten(spec: Iterator[Any], leaves: Iterator[Any]) -> Any:
+def unflatten(spec: TreeSpec, leaves: Iterable[Any]) -> Any:
     """The tree of `Node`s that a `TreeSpec` describes."""
-    if (branch := next(spec)) is None:
-        return next(leaves)
-    node = Node(branch[0], {})
-    for key in branch[1]:
-        node.children[key] = unflatten(spec, leaves)
-    return node
+    root: dict[Any, Any] = {}
+    places, rest = [(root, None)], iter(leaves)
+    for branch in spec:
+        parent, key = places.pop()
+        parent[key] = child = Node(branch[0], {}) if branch else next(rest)
+        places += [(child.children, inner) for inner in reversed(branch[1])] if branch else ()
+    return root[None]
 
 
-def pair(trees: dict[int, Any], pairing: Pairing, path: Path = ()) -> Any:
+def pair(trees: dict[int, Any], pairing: Pairing) -> Any:
     """One tree of `Node`s from the trees of several ranks, which may be of `Node`s too."""
+    with raised_recursion_limit():
+        return _pair(trees, pairing, ())
+
+
+def _pair(trees: dict[int, Any], pairing: Pairing, path: Path) -> Any:
     branches = {rank: node for rank, tree in trees.items() if not pairing.is_leaf(tree) and (node := _opened(tree))}
     if not branches:
         return pairing.merge(path, trees)
@@ -70,18 +77,23 @@ def pair(trees: dict[int, Any], pairing: Pairing, path: Path = ()) -> Any:
         if len(holders) < len(branches) and not (pairing.skip_missing and kind.family == "mapping"):
             found = {rank: "has this key" if rank in holders else "lacks this key" for rank in branches}
             raise Disagreement((*path, key), found, pairing.missing_remedy)
-        paired.children[key] = pair(holders, pairing, (*path, key))
+        paired.children[key] = _pair(holders, pairing, (*path, key))
     return paired
 
 
 def build(tree: Any, templates: Iterable[Any], change: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
     """The value for a tree of `Node`s. Each container is like that of the first of `templates` to have one there."""
+    with raised_recursion_limit():
+        return _build(tree, templates, change)
+
+
+def _build(tree: Any, templates: Iterable[Any], change: Callable[[Any], Any]) -> Any:
     if type(tree) is not Node:
         return change(tree)
     opened = [(t, node) for t in templates if (node := _opened(t)) and node.kind.family == tree.kind.family]
     entries = {}
     for key, child in tree.children.items():
-        entries[key] = build(child, [node.children[key] for _, node in opened if key in node.children], change)
+        entries[key] = _build(child, [node.children[key] for _, node in opened if key in node.children], change)
     template = opened[0][0] if opened else _BUILTINS[tree.kind.name]
     branch = branch_of(type(template))
     assert branch is not None
@@ -110,4 +122,4 @@ def _opened(tree: Any) -> Node | None:
     if type(tree) is Node:
         return tree
     branch = branch_of(type(tree))
-    return branch and Node(branch.kind, dict(zip(branch.keys(tree), branch.values(tree), strict=True)))
+    return branch and Node(branch.kind, dict(children(tree)))

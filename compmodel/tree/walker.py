@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch.utils import _pytree
 
 from compmodel import limits
+from compmodel.recursion import raised_recursion_limit
 from compmodel.reporting import Attribute, name_type
 from compmodel.tree import containers
 
@@ -96,14 +97,27 @@ branch_of = _Branches().__getitem__
 """How to walk instances of a type, or `None` if they are leaves."""
 
 
+def children(node: Any) -> Iterator[tuple[object, Any]]:
+    """What any object holds, each with its step in a path: a branch's entries, or else its attributes."""
+    if branch := branch_of(type(node)):
+        return zip(branch.keys(node), branch.values(node), strict=True)
+    return ((Attribute(name), child) for name, child in containers.attributes_of(node).items())
+
+
 def flatten(tree: Any, leaves: list[Any]) -> TreeSpec:
     """Add the leaves of a tree to `leaves`, and return its spec. Raises `RecursionError` past the limit of nesting."""
-    if branch := branch_of(type(tree)):
-        spec: list[Any] = []
+    if (branch := branch_of(type(tree))) is None:
+        leaves.append(tree)
+        return (None,)
+    spec: list[Any] = []
+    start = len(leaves)
+    try:
         _flatten(tree, branch, leaves, spec, 1)
-        return tuple(spec)
-    leaves.append(tree)
-    return (None,)
+    except RecursionError:
+        del leaves[start:], spec[:]
+        with raised_recursion_limit():
+            _flatten(tree, branch, leaves, spec, 1)
+    return tuple(spec)
 
 
 def _flatten(node: Any, branch: Branch, leaves: list[Any], spec: list[Any], depth: int) -> None:
@@ -118,14 +132,23 @@ def _flatten(node: Any, branch: Branch, leaves: list[Any], spec: list[Any], dept
             spec.append(None)
 
 
-def rebuild(node: Any, leaves: Iterator[Any]) -> Any:
-    """A tree like `node`, with the next of `leaves` in each leaf's place."""
+def rebuild(tree: Any, leaves: Iterable[Any]) -> Any:
+    """A tree like `tree`, with `leaves` in the places of its own."""
+    leaves = list(leaves)
+    try:
+        return _rebuild(tree, iter(leaves))
+    except RecursionError:
+        with raised_recursion_limit():
+            return _rebuild(tree, iter(leaves))
+
+
+def _rebuild(node: Any, leaves: Iterator[Any]) -> Any:
     branch = branch_of(type(node))
     if branch is None:
         return next(leaves)
     entries = {}
     for key, child in zip(branch.keys(node), branch.values(node), strict=True):
-        entries[key] = rebuild(child, leaves) if branch_of(type(child)) else next(leaves)
+        entries[key] = _rebuild(child, leaves) if branch_of(type(child)) else next(leaves)
     return branch.build(node, entries)
 
 

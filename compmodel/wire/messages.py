@@ -6,8 +6,8 @@
 | `TEXT`     | UTF-8, lone surrogates included                                                   |
 | `PATH`     | the same                                                                          |
 | `PICKLE`   | the rest of a pickle, whose own first byte this is                                |
-| `TENSOR`   | a parcel: the header below, a manifest, a skeleton, and perhaps the buffers' data |
-| `PART`     | a parcel that holds a part of a long skeleton; more follow, the last a `TENSOR`   |
+| `TENSOR`   | the header below, a manifest, a skeleton, and perhaps the buffers' data           |
+| `PART`     | the same, with a part of a long skeleton; more follow, the last a `TENSOR`        |
 | `LONG_TEXT`| the length of a string, which follows as several `TEXT` or `WIDE_TEXT` messages   |
 | `WIDE_TEXT`| UTF-16                                                                            |
 
@@ -25,14 +25,14 @@ __all__ = ["NUMBER", "PATH", "TENSOR", "TEXT"]
 PART, LONG_TEXT, WIDE_TEXT, PICKLE = 4, 5, 6, 0x80
 FLOAT, INTEGER = struct.Struct("<Bcd"), struct.Struct("<Bcq")
 # Kind, whether the data is inline, whether a tensor requires grad, and the lengths of the manifest and the skeleton.
-PARCEL_HEADER = struct.Struct("<B??QQ")
+BUFFER_HEADER = struct.Struct("<B??QQ")
 
 Message = bytes | memoryview
 
 
-def is_inline(parcel: Message) -> bool:
-    """Whether a parcel holds its buffers' data."""
-    return bool(parcel[1])
+def is_inline(message: Message) -> bool:
+    """Whether a message with buffers holds their data."""
+    return bool(message[1])
 
 
 def requires_grad(message: Message) -> bool:
@@ -40,19 +40,19 @@ def requires_grad(message: Message) -> bool:
     return message[0] == TENSOR and bool(message[2])
 
 
-class Parcel:
+class BufferMessage:
     """A message with buffers, taken apart."""
 
     __slots__ = ("data", "entries", "is_last", "nbytes", "skeleton")
 
     def __init__(self, message: Message) -> None:
-        if len(message) < PARCEL_HEADER.size:
+        if len(message) < BUFFER_HEADER.size:
             raise ValueError("a message is cut short")
-        kind, inline, _, manifest_size, skeleton_size = PARCEL_HEADER.unpack_from(message)
-        skeleton_start = PARCEL_HEADER.size + manifest_size
+        kind, inline, _, manifest_size, skeleton_size = BUFFER_HEADER.unpack_from(message)
+        skeleton_start = BUFFER_HEADER.size + manifest_size
         data_start = skeleton_start + skeleton_size
         self.is_last = kind != PART
-        self.entries, self.nbytes = read_manifest(bytes(message[PARCEL_HEADER.size : skeleton_start]))
+        self.entries, self.nbytes = read_manifest(bytes(message[BUFFER_HEADER.size : skeleton_start]))
         if len(message) != data_start + inline * self.nbytes:
             raise ValueError("a message is not as long as its manifest says")
         view = memoryview(message)

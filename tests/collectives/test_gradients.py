@@ -174,3 +174,28 @@ def test_a_rank_of_weight_zero_gets_no_nan(pair):
         return x.grad.tolist()
 
     assert pair.run(check) == [[0, 0], [torch.inf] * 2]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:The PyTorch API of nested")
+@pytest.mark.parametrize(
+    ("pack", "unpack", "collective"),
+    [
+        (torch.Tensor.to_sparse, torch.Tensor.to_dense, cm.all_reduce),
+        (torch.Tensor.to_sparse, torch.Tensor.to_dense, lambda x: 2 * cm.all_reduce({"x": x, "n": 1}, "mean")["x"]),
+        (torch.Tensor.to_sparse, torch.Tensor.to_dense, lambda x: torch.add(*cm.all_gather(x))),
+        (torch.Tensor.to_sparse_csr, lambda xs: sum(x.to_dense() for x in xs), cm.all_gather),
+        (lambda x: torch.nested.as_nested_tensor([x]), lambda xs: sum(x.unbind()[0] for x in xs), cm.all_gather),
+        (
+            lambda x: torch.nested.as_nested_tensor([x], layout=torch.jagged),
+            lambda joined: sum(joined.unbind()),
+            cm.all_gather_cat,
+        ),
+    ],
+)
+def test_gradients_flow_through_sparse_and_nested_tensors(pair, pack, unpack, collective):
+    def check():
+        x = torch.ones(2, 2, requires_grad=True)
+        ((cm.get_rank() + 1) * unpack(collective(pack(x))).square()).sum().backward()
+        return x.grad.tolist()
+
+    assert pair.run(check) == [[[12, 12]] * 2] * 2

@@ -94,7 +94,8 @@ def test_any_leaf_gives_what_one_process_gets_in_float64(job, tmp_path):
         first, *others = job.run(reduce)
         assert_exact(others, [first] * len(others))
         assert first.dtype == result_dtype(op, dtype, issubclass(kind, torch.Tensor))
-        np.testing.assert_allclose(first, expected, 4 * np.finfo(first.dtype).eps if first.dtype.kind == "f" else 0)
+        precision = np.finfo(first.dtype if first.dtype.kind == "f" else "f8")
+        np.testing.assert_allclose(first, expected, 4 * precision.eps, precision.tiny)
 
     check()
 
@@ -265,5 +266,16 @@ def test_the_caches_keep_neither_memory_nor_objects(pair):
         tracemalloc.stop()
         assert [reference() for reference in references] == [None, None]
         assert kept < 12 * 2**20
+
+    pair.run(check)
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused(pair):
+    def check():
+        tensor = torch.ones(9)[2:]
+        tensor.untyped_storage().resize_(0)
+        for call in (cm.all_reduce, lambda value: cm.broadcast(value, inplace=True)):
+            with pytest.raises(ValueError, match="freed"):
+                call([tensor])
 
     pair.run(check)

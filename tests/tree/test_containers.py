@@ -43,6 +43,9 @@ class Vector(tuple):
     def __new__(cls, *values):
         return super().__new__(cls, values)
 
+    def __getnewargs__(self):
+        return tuple(self)
+
 
 class Labelled(list):
     def __init__(self, label, values):
@@ -154,8 +157,7 @@ def test_any_container_holds_the_result_however_it_is_read(job):
     @settings(max_examples=200)
     @given(st.sampled_from(list(CONTAINERS)), st.sampled_from(list(CALLS)), st.sampled_from([1, 9000]), st.booleans())
     def run(name, call, length, is_nested):
-        if not (call == "absent" and name == "vector"):  # Pickle itself cannot rebuild it.
-            job.run(check, name, call, length, is_nested)
+        job.run(check, name, call, length, is_nested)
 
     run()
 
@@ -197,11 +199,11 @@ def test_nesting_is_walked_to_its_limit_and_refused_past_it(pair):
         calls += [lambda value: cm.all_reduce(value, torch.add), lambda value: cm.all_reduce(value, missing="skip")]
         for call in calls:
             leaf = torch.ones(1, requires_grad=bool(cm.get_rank()))  # The layouts differ.
-            result = call(nested(limits.MAX_NESTING - 5, leaf))
-            for _ in range(limits.MAX_NESTING - 5):
+            result = call(nested(limits.MAX_NESTING, leaf))
+            for _ in range(limits.MAX_NESTING):
                 result = result["in"]
             assert result.sum() in (1, 2)
-            for depth in (600, 5000):
+            for depth in (5000, 50_000):
                 with pytest.raises(cm.UnsupportedValueError, match="nested"):
                     call(nested(depth, leaf))
 

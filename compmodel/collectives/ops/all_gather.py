@@ -12,10 +12,10 @@ from compmodel.collectives.call import Call
 from compmodel.collectives.ops.all_to_all import ALL_TO_ALL
 from compmodel.collectives.signature import Finish, Operation
 from compmodel.errors import UnsupportedValueError
-from compmodel.wire.copies import moved
+from compmodel.wire.copies import to_device
 from compmodel.wire.decode.decoder import assemble
 from compmodel.wire.encode.pickler import Attachments
-from compmodel.wire.messages import TENSOR, Message, Parcel, requires_grad
+from compmodel.wire.messages import TENSOR, BufferMessage, Message, requires_grad
 
 
 def all_gather(call: Call, value: Any) -> Finish:
@@ -69,9 +69,9 @@ def _finish(
             arrays = {rank: other.arrays for rank, other in incoming.items()}
             arrays[me] = attachments.arrays if attachments else []
             if me in _link(call, arrays):
-                value = assemble(Parcel(messages[me]).skeleton, arrays[me])
+                value = assemble(BufferMessage(messages[me]).skeleton, arrays[me])
         if call.device is not None:
-            value = moved(value, call.device)
+            value = to_device(value, call.device)
     values = []
     for rank, message in enumerate(messages):
         values.append(

@@ -16,7 +16,7 @@ from compmodel.wire.buffers.memory import allocate, bytes_of, copy_into
 from compmodel.wire.buffers.streams import fill
 from compmodel.wire.copies import snapshot
 from compmodel.wire.encode.refusals import too_deep
-from compmodel.wire.messages import TENSOR, Message, Parcel
+from compmodel.wire.messages import TENSOR, BufferMessage, Message
 
 
 class Into(NamedTuple):
@@ -75,10 +75,10 @@ def _receive_in_place(call: Call, own: torch.Tensor, messages: Sequence[Message]
     """
     if call.signature.dim != 0 or any(message[0] != TENSOR for message in messages):
         return None
-    parcels = list(map(Parcel, messages))
-    if any(parcel.skeleton for parcel in parcels):
+    headers = list(map(BufferMessage, messages))
+    if any(header.skeleton for header in headers):
         return None
-    entries = [parcel.entries[0] for parcel in parcels]
+    entries = [header.entries[0] for header in headers]
     kinds = {(e.dtype, e.shape[1:], e.device, e.requires_grad, e.order, bool(e.shape and e.nbytes)) for e in entries}
     if kinds != {(own.dtype, own.shape[1:], entries[0].device, False, (), True)}:
         return None
@@ -94,15 +94,15 @@ def _receive_in_place(call: Call, own: torch.Tensor, messages: Sequence[Message]
         return None
 
     by_rank, row, start, span = {}, 0, 0, bytes_of(out)
-    for rank, (parcel, entry) in enumerate(zip(parcels, entries, strict=True)):
+    for rank, (header, entry) in enumerate(zip(headers, entries, strict=True)):
         rows = span[start : start + entry.nbytes] if span else out[row : row + entry.shape[0]]
-        if parcel.data is not None:
-            fill([rows], parcel.data)
+        if header.data is not None:
+            fill([rows], header.data)
         elif rank == call.comm.rank:
             copy_into(out[row : row + entry.shape[0]], own)
-            by_rank[rank] = Buffers(parcel.entries, entry.nbytes, [own], False)
+            by_rank[rank] = Buffers(header.entries, entry.nbytes, [own], False)
         else:
-            by_rank[rank] = Buffers(parcel.entries, entry.nbytes, [rows], True)
+            by_rank[rank] = Buffers(header.entries, entry.nbytes, [rows], True)
         row, start = row + entry.shape[0], start + entry.nbytes
     if by_rank:
         all_gather_buffers(call, by_rank)

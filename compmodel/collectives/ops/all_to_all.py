@@ -14,7 +14,7 @@ from compmodel.collectives.signature import Finish, Operation
 from compmodel.transport import algorithms
 from compmodel.tree.pairing import describe_node
 from compmodel.wire.buffers.streams import Stream
-from compmodel.wire.copies import moved
+from compmodel.wire.copies import to_device
 from compmodel.wire.messages import TENSOR, Message
 
 # The longest message that is not inline, the most bytes of buffers for one rank, and whether any is for a device path.
@@ -87,7 +87,7 @@ def send_each(call: Call, values: list[Any], receivers: Sequence[int], root: int
         for rank in senders if me in receivers else ():
             if rank == me:
                 own = values[receivers.index(me)]
-                results.append(own if call.device is None else moved(own, call.device))
+                results.append(own if call.device is None else to_device(own, call.device))
             else:
                 results.append(incoming[rank].value() if rank in incoming else decoded(call, rank, received[rank]))
         return results

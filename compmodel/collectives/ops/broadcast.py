@@ -7,7 +7,7 @@ from compmodel.collectives.buffers import NO_BUFFERS, IncomingValue, all_gather_
 from compmodel.collectives.call import Call
 from compmodel.collectives.signature import Finish, Operation
 from compmodel.errors import UnsupportedValueError
-from compmodel.wire.copies import moved, snapshot
+from compmodel.wire.copies import snapshot, to_device
 from compmodel.wire.messages import LONG_TEXT, PART, TENSOR, Message
 from compmodel.wire.text import join_text
 
@@ -35,7 +35,7 @@ def broadcast(call: Call, value: Any) -> Finish:
     else:
         _publish(call, message, attachments.sources)
         if call.device is not None:
-            return partial(moved, value, call.device)
+            return partial(to_device, value, call.device)
     return lambda: value
 
 
@@ -68,7 +68,7 @@ class _Receiver:
         self._receive_buffers()
 
     def receive(self) -> Finish:
-        if self._incoming.parcel.is_last:
+        if self._incoming.header.is_last:
             return self._incoming.value
         try:
             value = self._incoming.value(self._next_part, self._texts)
@@ -78,7 +78,7 @@ class _Receiver:
             finish = partial(_raise, error)
         else:
             finish = partial(lambda: value)
-        while not self._incoming.parcel.is_last:
+        while not self._incoming.header.is_last:
             self._take_next()
         return finish
 
@@ -94,7 +94,7 @@ class _Receiver:
             all_gather_buffers(self._call, {self._root: self._incoming.buffers})
 
     def _next_part(self) -> Message:
-        if self._incoming.parcel.is_last:
+        if self._incoming.header.is_last:
             raise EOFError("the skeleton is cut short")
         try:
             self._take_next()
@@ -103,7 +103,7 @@ class _Receiver:
             raise
         if self._incoming.error:
             raise self._incoming.error
-        return self._incoming.parcel.skeleton
+        return self._incoming.header.skeleton
 
 
 def _raise(error: Exception) -> None:

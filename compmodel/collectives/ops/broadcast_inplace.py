@@ -59,7 +59,7 @@ def broadcast_inplace(call: Call, value: Any) -> Finish:
             return value
         for index, leaf in zip(others, received(), strict=True):
             leaves[index] = leaf
-        return tree.rebuild(value, iter(leaves))
+        return tree.rebuild(value, leaves)
 
     return finish
 

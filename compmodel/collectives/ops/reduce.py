@@ -90,7 +90,7 @@ def reduce(call: Call, value: Any) -> Finish:
             return leaves[0]
         if signature.inplace and not plan.others:
             return value
-        return dict(zip(value, leaves)) if layout.is_flat and type(value) is dict else tree.rebuild(value, iter(leaves))  # noqa: B905
+        return dict(zip(value, leaves)) if layout.is_flat and type(value) is dict else tree.rebuild(value, leaves)  # noqa: B905
 
     return finish
 

@@ -160,6 +160,8 @@ def _reduce_arrays(op: str, values: list[Any], weights: list[Any] | None) -> Any
     if not is_torch:
         values = [value if isinstance(value, np.ndarray) else np.asarray(value, dtype) for value in values]
     carrier, result = dtypes_for(op, dtype, None)
+    if is_torch and _is_float(carrier):  # torch cannot add sparse tensors of half precision.
+        carrier = torch.promote_types(carrier, torch.float32)  # type: ignore[arg-type]
     kernel = ReduceKernel(op, carrier, counted(range(len(values)), weights), len(values), on_device=is_torch)
     total = kernel.combine([cast_array(value, carrier) for value in values])
     return cast_array(total, result) if hasattr(total, "dtype") else total

@@ -28,7 +28,7 @@ from compmodel.wire.buffers.dtypes import WIDE_UNSIGNED, DType
 from compmodel.wire.buffers.memory import CPU, allocate, bytes_at, bytes_of
 from compmodel.wire.buffers.streams import Stream, fill, joined
 from compmodel.wire.copies import snapshot
-from compmodel.wire.garbage import uncollected
+from compmodel.wire.garbage import without_gc
 from compmodel.wire.messages import Message
 
 SKIP = "Give every rank the same entries, or pass missing='skip' to reduce each over the ranks that have it."
@@ -148,7 +148,7 @@ class Plan:
                 if len(inputs) < _MANY:
                     self._allocate(work, call.device, outputs)
                 else:
-                    uncollected(self._allocate, work, call.device, outputs)
+                    without_gc(self._allocate, work, call.device, outputs)
         if self.signature.weighted:
             payload += _WEIGHT.pack(weight)
         if self.others:

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 from compmodel import limits
 from compmodel.wire import guard
 from compmodel.wire.encode.pickler import attached
-from compmodel.wire.garbage import uncollected
+from compmodel.wire.garbage import with_gc, without_gc
 from compmodel.wire.messages import FLOAT, INTEGER, NUMBER, PATH, PICKLE, TEXT, Message
 from compmodel.wire.text import decode_text
 
 _ATTACHED = guard.name_of(attached)
+_resolved = guard.policy.resolved
 _FLOAT_MARK = ord("f")
 _LARGE_SKELETON = 16 * limits.KIB
 
@@ -26,10 +28,14 @@ class _Unpickler(pickle.Unpickler):
         return self.texts[number]
 
     def find_class(self, module: str, name: str) -> Any:
-        return self.arrays.__getitem__ if (module, name) == _ATTACHED else guard.resolve(module, name)
+        if (key := (module, name)) == _ATTACHED:
+            return self.arrays.__getitem__
+        # The name is looked up every time, since a notebook may have defined the class anew.
+        found = getattr(sys.modules.get(module), name, None)
+        return found if found is _resolved.get(key, key) else guard.resolve(module, name)
 
 
-class _Parts:
+class _SkeletonReader:
     """A file for the unpickler, over a skeleton that may still be arriving."""
 
     def __init__(self, first: Message, more: Callable[[], Message] | None) -> None:
@@ -49,7 +55,7 @@ class _Parts:
             if not self._rest:
                 if self._more is None:
                     break
-                self._rest = memoryview(self._more())
+                self._rest = memoryview(with_gc(self._more))
             piece = self.read(min(len(view) - filled, len(self._rest)))
             view[filled : filled + len(piece)] = piece
             filled += len(piece)
@@ -82,6 +88,6 @@ def assemble(
     if more is None and not skeleton:
         return arrays[0]
     is_small = more is None and len(skeleton) < _LARGE_SKELETON
-    unpickler = _Unpickler(io.BytesIO(skeleton) if is_small else _Parts(skeleton, more))
+    unpickler = _Unpickler(io.BytesIO(skeleton) if is_small else _SkeletonReader(skeleton, more))
     unpickler.arrays, unpickler.texts = arrays, texts
-    return unpickler.load() if is_small else uncollected(unpickler.load)
+    return unpickler.load() if is_small else without_gc(unpickler.load)

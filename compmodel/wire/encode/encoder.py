@@ -2,21 +2,22 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from pickle import PickleBuffer
 from typing import Any
 
 import torch
 
 from compmodel import limits
+from compmodel.recursion import raised_recursion_limit, require_frames
 from compmodel.wire.buffers.streams import joined
-from compmodel.wire.encode.long_text import TextPickler, holds_long_text
-from compmodel.wire.encode.pickler import Attachments, Pickler
+from compmodel.wire.encode.pickler import Attachments, DeepPickler, Pickler, TextPickler, holds_long_text
 from compmodel.wire.encode.refusals import refusal_to_send
-from compmodel.wire.garbage import uncollected
+from compmodel.wire.garbage import with_gc, without_gc
 from compmodel.wire.messages import (
+    BUFFER_HEADER,
     FLOAT,
     INTEGER,
     NUMBER,
-    PARCEL_HEADER,
     PART,
     PATH,
     TENSOR,
@@ -29,6 +30,8 @@ _PATH = bytes([PATH])
 _REUSED_UP_TO = 4 * limits.KIB
 # The pickler writes whenever it has this much.
 _PICKLE_FRAME = 64 * limits.KIB
+# More frames than sending a part takes.
+_SENDING_FRAMES = 60
 
 Emit = Callable[[bytes, list[Any]], object]
 
@@ -38,10 +41,10 @@ class Encoder:
 
     def __init__(self, part_bytes: int = limits.MIB) -> None:
         self._part_bytes = part_bytes
-        self._renew()
+        self._reset()
 
-    def _renew(self) -> None:
-        self._pickler = Pickler(self._write)
+    def _reset(self) -> None:
+        self._pickler: Pickler | DeepPickler = Pickler(self._write)
         self._chunks: list[Any] = []
         self._emit: Emit | None = None
         self._emit_error: BaseException | None = None
@@ -72,27 +75,44 @@ class Encoder:
             if kind is not torch.Tensor or value.__dict__ or pickler.attach_tensor(value) is None:
                 if emit and holds_long_text(value):
                     pickler = self._pickler = TextPickler(self._write, self._send_text)
-                    self._chunks.append(b"")
-                    self._relay(self._emit_chunks)  # An empty part, which says that a skeleton is to come.
-                uncollected(pickler.dump, value)
+                    chunks.append(b"")
+                    self._send(self._emit_chunks)  # An empty part, which says that a skeleton is to come.
+                try:
+                    without_gc(pickler.dump, value)
+                except RecursionError:
+                    if self._emit_error:
+                        raise
+                    pickler = self._dump_deep(value)
             attachments = pickler.attachments
             if attachments is None and self._emitted is None:
                 message = b"".join(chunks)
             else:
-                message = self._parcel(TENSOR, chunks, inline)
+                message = self._pack(TENSOR, chunks, inline)
         except BaseException as error:
             is_ours = isinstance(error, Exception) and error is not self._emit_error
-            self._renew()
+            self._reset()
             if is_ours:
                 raise refusal_to_send(value, error) from None
             raise
-        if len(message) > _REUSED_UP_TO or self._emitted is not None:
-            self._renew()
+        if len(message) > _REUSED_UP_TO or self._emitted is not None or type(pickler) is DeepPickler:
+            self._reset()
         else:
             pickler.clear_memo()
             chunks.clear()
             pickler.attachments = None
         return message, attachments
+
+    def _dump_deep(self, value: Any) -> DeepPickler:
+        """Start again. If parts have left, the receiver builds what they hold and then drops it."""
+        pickler = DeepPickler(self._write)
+        if self._emitted is None:
+            self._chunks.clear()
+        else:
+            pickler.attachments = self._pickler.attachments
+        self._pickler = pickler
+        with raised_recursion_limit():
+            without_gc(pickler.dump, value)
+        return pickler
 
     def _emit_text(self, text: str, emit: Emit) -> bytes:
         """Returns the last message, unsent."""
@@ -105,19 +125,20 @@ class Encoder:
 
     def _write(self, chunk: Any) -> None:
         if type(chunk) is not bytes:
-            chunk = memoryview(chunk).cast("B") if type(chunk) is bytearray else chunk.raw()
+            chunk = chunk.raw() if type(chunk) is PickleBuffer else memoryview(chunk).cast("B")
         self._chunks.append(chunk)
         if len(chunk) >= _PICKLE_FRAME and self._emit and sum(map(len, self._chunks)) >= self._part_bytes // 4:
-            self._relay(self._emit_chunks)
+            self._send(self._emit_chunks)
 
     def _send_text(self, text: str) -> None:
-        self._relay(lambda emit: emit(self._emit_text(text, emit), []))
+        self._send(lambda emit: emit(self._emit_text(text, emit), []))
 
-    def _relay(self, send: Callable[[Emit], object]) -> None:
-        """What sending raises comes back through the pickler, and must not be taken for the value's fault."""
+    def _send(self, send: Callable[[Emit], object]) -> None:
+        """Send a part. An error in that comes back through the pickler, so it is noted as not caused by the value."""
         assert self._emit is not None
+        require_frames(_SENDING_FRAMES)  # A `RecursionError` in the middle of a round would end the group.
         try:
-            send(self._emit)
+            with_gc(send, self._emit)
         except BaseException as error:
             self._emit_error = error
             raise
@@ -127,17 +148,17 @@ class Encoder:
         *earlier, last = self._chunks
         self._chunks.clear()
         for start in range(0, len(last) or 1, self._part_bytes):
-            message = self._parcel(PART, [*earlier, memoryview(last)[start : start + self._part_bytes]], inline=True)
+            message = self._pack(PART, [*earlier, memoryview(last)[start : start + self._part_bytes]], inline=True)
             attachments = self._pickler.attachments or Attachments()
             sources = attachments.sources[self._emitted :]
             earlier, self._emitted, self._emitted_bytes = [], len(attachments.lines), attachments.nbytes
             emit(message, sources)
 
-    def _parcel(self, kind: int, skeleton: list[Any], inline: bool) -> bytes:
+    def _pack(self, kind: int, skeleton: list[Any], inline: bool) -> bytes:
         attachments = self._pickler.attachments or Attachments()
         nbytes = attachments.nbytes - self._emitted_bytes
         inline = not nbytes or (inline and attachments.on_host and nbytes <= limits.INLINE_BYTES)
         manifest = b"\n".join(attachments.lines[self._emitted :])
         data = joined(attachments.sources[self._emitted :], nbytes) if inline else b""
-        header = PARCEL_HEADER.pack(kind, inline, attachments.requires_grad, len(manifest), sum(map(len, skeleton)))
+        header = BUFFER_HEADER.pack(kind, inline, attachments.requires_grad, len(manifest), sum(map(len, skeleton)))
         return b"".join((header, manifest, *skeleton, data))
