@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from compmodel import limits
 from compmodel.recursion import raised_recursion_limit
 from compmodel.reporting import name_path, name_type
-from compmodel.tree.walker import Kind, Path, TreeSpec, branch_of, children
+from compmodel.tree.walker import Kind, Path, TreeSpec, branch_of
 
 _BUILTINS: dict[str, Any] = {"dict": {}, "list": [], "tuple": ()}
 
@@ -122,4 +122,4 @@ def _opened(tree: Any) -> Node | None:
     if type(tree) is Node:
         return tree
     branch = branch_of(type(tree))
-    return branch and Node(branch.kind, dict(children(tree)))
+    return branch and Node(branch.kind, dict(zip(branch.keys(tree), branch.values(tree), strict=True)))

@@ -98,10 +98,10 @@ branch_of = _Branches().__getitem__
 
 
 def children(node: Any) -> Iterator[tuple[object, Any]]:
-    """What any object holds, each with its step in a path: a branch's entries, or else its attributes."""
+    """What any object holds, each with its step in a path: a branch's entries, and then its attributes."""
     if branch := branch_of(type(node)):
-        return zip(branch.keys(node), branch.values(node), strict=True)
-    return ((Attribute(name), child) for name, child in containers.attributes_of(node).items())
+        yield from zip(branch.keys(node), branch.values(node), strict=True)
+    yield from ((Attribute(name), child) for name, child in containers.attributes_of(node).items())
 
 
 def flatten(tree: Any, leaves: list[Any]) -> TreeSpec:

@@ -25,7 +25,9 @@ __all__ = ["NUMBER", "PATH", "TENSOR", "TEXT"]
 PART, LONG_TEXT, WIDE_TEXT, PICKLE = 4, 5, 6, 0x80
 FLOAT, INTEGER = struct.Struct("<Bcd"), struct.Struct("<Bcq")
 # Kind, whether the data is inline, whether a tensor requires grad, and the lengths of the manifest and the skeleton.
-BUFFER_HEADER = struct.Struct("<B??QQ")
+BUFFER_HEADER = struct.Struct("<B?BQQ")
+OUTSIDE_GRAPH = 2
+"""Added to the flag for a tensor that requires grad, and whose own pickle hooks take it out of the graph."""
 
 Message = bytes | memoryview
 
@@ -35,9 +37,9 @@ def is_inline(message: Message) -> bool:
     return bool(message[1])
 
 
-def requires_grad(message: Message) -> bool:
+def requires_grad(message: Message) -> int:
     """Whether a message has a tensor that requires grad."""
-    return message[0] == TENSOR and bool(message[2])
+    return message[0] == TENSOR and message[2]
 
 
 class BufferMessage:

@@ -97,7 +97,8 @@ def derivatives(loss, x):
     return found
 
 
-@pytest.mark.parametrize(("distributed", "alone"), FORMS)
+# Not those in which a rank leaves its input out: `autograd.grad` runs only what leads to the inputs that it is given.
+@pytest.mark.parametrize(("distributed", "alone"), FORMS[:3] + FORMS[4:8] + FORMS[9:])
 @pytest.mark.parametrize("job", ["1-shm", "2-backend", "3-shm-tiny"], indirect=True)
 def test_derivatives_of_any_order_are_those_of_one_process(job, distributed, alone):
     def loss(rank, result):
@@ -157,7 +158,8 @@ def test_a_gradient_penalty_through_sync_bn(pair):
     def penalties(wrap, batch, scale):
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3), torch.nn.Tanh()).double()
-        (slope,) = torch.autograd.grad(wrap(model)(batch).square().sum(), batch, create_graph=True)
+        wrapped = wrap(model)
+        (slope,) = torch.autograd.grad(wrapped(batch).square().sum(), batch, create_graph=True)
         (scale * slope.square().sum()).backward()
         return slope.detach(), [parameter.grad for parameter in model.parameters()]
 
@@ -199,3 +201,16 @@ def test_gradients_flow_through_sparse_and_nested_tensors(pair, pack, unpack, co
         return x.grad.tolist()
 
     assert pair.run(check) == [[[12, 12]] * 2] * 2
+
+
+def test_a_tensor_that_no_gradient_could_reach_is_refused(pair):
+    def check():
+        from torch.testing._internal.two_tensor import TwoTensor
+
+        wrapper = TwoTensor(torch.ones(2), torch.ones(2)).requires_grad_()
+        for call in (cm.all_reduce, cm.all_gather):
+            with pytest.raises(cm.UnsupportedValueError, match="detach"):
+                call(wrapper)
+        return cm.all_reduce(wrapper.detach()).b.tolist()
+
+    assert pair.run(check) == [[2, 2]] * 2

@@ -15,7 +15,12 @@ from compmodel.errors import UnsupportedValueError
 from compmodel.wire.copies import to_device
 from compmodel.wire.decode.decoder import assemble
 from compmodel.wire.encode.pickler import Attachments
-from compmodel.wire.messages import TENSOR, BufferMessage, Message, requires_grad
+from compmodel.wire.messages import OUTSIDE_GRAPH, TENSOR, BufferMessage, Message, requires_grad
+
+_OUTSIDE_GRAPH = (
+    "a rank passed a tensor subclass that requires grad and has its own dispatch or pickle hooks, so no gradient could "
+    "flow back to it. Pass its detach(), or a plain tensor."
+)
 
 
 def all_gather(call: Call, value: Any) -> Finish:
@@ -66,6 +71,8 @@ def _finish(
     me = call.comm.rank
     if incoming or attachments:
         if torch.is_grad_enabled() and any(map(requires_grad, messages)):
+            if any(requires_grad(message) & OUTSIDE_GRAPH for message in messages):
+                raise UnsupportedValueError(f"{call.describe()}: {_OUTSIDE_GRAPH}")
             arrays = {rank: other.arrays for rank, other in incoming.items()}
             arrays[me] = attachments.arrays if attachments else []
             if me in _link(call, arrays):

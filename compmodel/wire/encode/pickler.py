@@ -24,6 +24,7 @@ from compmodel.wire.buffers.memory import (
 )
 from compmodel.wire.encode import recipes
 from compmodel.wire.encode.names import NAMED_TYPES, reduce_named
+from compmodel.wire.messages import OUTSIDE_GRAPH
 
 _SEARCHED_FOR_TEXT = 256
 _SEQUENCES = (list, tuple)
@@ -51,7 +52,7 @@ class Attachments:
         # What to read for each array: its bytes if they lie in order on the host, or else a view of it.
         self.sources: list[Array | memoryview] = []
         self.nbytes = 0
-        self.on_host, self.requires_grad = True, False
+        self.on_host, self.requires_grad = True, 0
         self._first_at: dict[int, int] = {}
         self._first_of: dict[tuple[Any, ...], int] = {}
 
@@ -102,7 +103,7 @@ class _Hooks:
         if value is attached:
             return NotImplemented
         if kind in _reducers:
-            return NotImplemented if (reducer := _reducers[kind]) is None else reducer(value)
+            return NotImplemented if (reducer := _reducers[kind]) is None else self._apply(reducer, value)
         if kind is np.ndarray:
             return self._reduce_array(value) if value.itemsize and not value.dtype.hasobject else NotImplemented
         if id(value) in _named:
@@ -120,7 +121,14 @@ class _Hooks:
         reducer = recipes.reducer_for(kind)
         if not has_name:
             guard.policy.remember(_reducers, kind, reducer, kind)
-        return NotImplemented if reducer is None else reducer(value)
+        return NotImplemented if reducer is None else self._apply(reducer, value)
+
+    def _apply(self, reducer: Callable[[Any], Any], value: Any) -> Any:
+        recipe = reducer(value)
+        if recipe is NotImplemented and isinstance(value, torch.Tensor) and recipes.is_in_graph(value):
+            self.attachments = self.attachments or Attachments()
+            self.attachments.requires_grad |= OUTSIDE_GRAPH
+        return recipe
 
     def attach_tensor(self, tensor: torch.Tensor) -> int | None:
         """Take a strided tensor out of band and return its number, or `None` for any other layout."""

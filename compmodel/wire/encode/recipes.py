@@ -82,6 +82,11 @@ def with_attributes(value: Any, function: Callable[..., Any], *arguments: Any) -
     return (function, arguments, state, None, None, _set_state) if any(state) else (function, arguments)
 
 
+def is_in_graph(tensor: torch.Tensor) -> bool:
+    """Whether gradients should flow back to a tensor from a gather of it."""
+    return tensor.requires_grad and torch.is_grad_enabled() and not isinstance(tensor, Parameter)
+
+
 def reduce_special_tensor(tensor: torch.Tensor) -> Recipe:
     """The recipe for a subclass, or for a layout other than strided."""
     kind = type(tensor)
@@ -89,6 +94,10 @@ def reduce_special_tensor(tensor: torch.Tensor) -> Recipe:
         if kind is Parameter and not tensor.__dict__:  # A model has hundreds, so they skip the search for slots.
             return _parameter, (kind, tensor.data, tensor.requires_grad)
         return with_attributes(tensor, _parameter, kind, tensor.data, tensor.requires_grad)
+    # Its dense parts stay in the graph, so that a gather can pass their gradients back.
+    is_followed = is_in_graph(tensor)
+    if is_followed and tensor.layout is torch.jagged:
+        return _jagged, (tensor.values(), tensor.offsets(), tensor.lengths(), tensor._ragged_idx)  # type: ignore[attr-defined]
     if (
         kind.__reduce_ex__ is not torch.Tensor.__reduce_ex__
         or kind.__torch_dispatch__ is not Parameter.__torch_dispatch__
@@ -96,8 +105,6 @@ def reduce_special_tensor(tensor: torch.Tensor) -> Recipe:
         return NotImplemented
     if kind is not torch.Tensor:
         return with_attributes(tensor, _subclass, kind, tensor.as_subclass(torch.Tensor))
-    # Its dense parts stay in the graph, so that a gather can pass their gradients back.
-    is_followed = tensor.requires_grad and torch.is_grad_enabled()
     data = tensor if is_followed else tensor.detach()
     if tensor.is_nested:
         return with_attributes(tensor, _nested, list(data.unbind()), tensor.requires_grad)
@@ -222,6 +229,11 @@ def _nested(parts: list[torch.Tensor], requires_grad: bool) -> torch.Tensor:
 
 
 @rebuilder
+def _jagged(values: torch.Tensor, offsets: torch.Tensor, lengths: torch.Tensor | None, dim: int) -> torch.Tensor:
+    return _around(lambda data: torch.nested.nested_tensor_from_jagged(data, offsets, lengths, dim), values, True)
+
+
+@rebuilder
 def _mkldnn(dense: torch.Tensor) -> torch.Tensor:
     return dense.to_mkldnn()
 
@@ -229,7 +241,7 @@ def _mkldnn(dense: torch.Tensor) -> torch.Tensor:
 @rebuilder
 def _sparse_coo(indices: torch.Tensor, values: torch.Tensor, shape: Any, coalesced: bool, grad: bool) -> torch.Tensor:
     options: dict[str, Any] = {"device": values.device, "is_coalesced": coalesced, "check_invariants": False}
-    return _sparse(lambda data: torch.sparse_coo_tensor(indices, data, shape, **options), values, grad)
+    return _around(lambda data: torch.sparse_coo_tensor(indices, data, shape, **options), values, grad)
 
 
 @rebuilder
@@ -237,12 +249,12 @@ def _sparse_compressed(
     outer: torch.Tensor, inner: torch.Tensor, values: torch.Tensor, shape: Any, layout: torch.layout, grad: bool
 ) -> torch.Tensor:
     options: dict[str, Any] = {"layout": layout, "device": values.device, "check_invariants": False}
-    return _sparse(lambda data: torch.sparse_compressed_tensor(outer, inner, data, shape, **options), values, grad)
+    return _around(lambda data: torch.sparse_compressed_tensor(outer, inner, data, shape, **options), values, grad)
 
 
-def _sparse(build: Callable[[torch.Tensor], torch.Tensor], values: torch.Tensor, grad: bool) -> torch.Tensor:
-    """In the graph if its values are, and otherwise a leaf."""
-    return build(values) if values.grad_fn else build(values.detach()).requires_grad_(grad)
+def _around(build: Callable[[torch.Tensor], torch.Tensor], values: torch.Tensor, grad: bool) -> torch.Tensor:
+    """A tensor built around its values. It is in the graph if they are, and otherwise a leaf."""
+    return build(values) if values.grad_fn else build(values.detach()).detach().requires_grad_(grad)
 
 
 @rebuilder
