@@ -17,10 +17,14 @@ TORCHRUN := $(BIN)/torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --lo
 # The tests that a backend must pass. If all of them are skipped, that is a failure.
 backend_tests = COMPMODEL_TEST_BACKEND=$(1) $(2)/python -m pytest -m "every_backend or $(1)" --must-run
 
-.PHONY: demo test lint test-mpi test-openmpi test-horovod test-xla test-cuda test-all test-oldest test-newest bench bench-backends soak openmpi-env horovod-env xla-env
+.PHONY: demo demo-hosts test lint test-mpi test-openmpi test-horovod test-xla test-cuda test-all test-oldest test-newest bench bench-backends soak openmpi-env horovod-env xla-env
 
 demo: $(VENV)/.demo
 	$(TORCHRUN) 2 examples/digits.py
+
+# On two hosts made of network namespaces, which needs root.
+demo-hosts: $(VENV)/.demo
+	$(BIN)/python scripts/hosts.py $(BIN)/torchrun --nproc-per-node 2 examples/digits.py
 
 test: lint
 	$(BIN)/python -m pytest

@@ -50,6 +50,7 @@ class HorovodModel(ComputationModel):
         self._world_ranks: Sequence[int] = range(hvd.size())
         self._name, self._subgroups = f"compmodel.{next(_starts)}", itertools.count()
         self._cells = _blank_cells()
+        self._leaders: ComputationModel | None = None
         self._collect_farewells()
 
     def _collect_farewells(self) -> None:
@@ -74,7 +75,15 @@ class HorovodModel(ComputationModel):
             return None
         model = self._copy_for(ranks)
         model._set, model._world_ranks, model._cells = process_set, ranks, _blank_cells()
-        model._name = f"{self._name}.{number}"
+        model._name, model._leaders = f"{self._name}.{number}", None
+        return model
+
+    def subset(self, ranks: Sequence[int]) -> ComputationModel | None:
+        if self._set is not self._hvd.global_process_set:
+            raise NotSupportedError("Horovod adds a process set only with all the job's ranks")
+        if model := self.subgroup(ranks):
+            model.wait_until = self.wait_until  # type: ignore[method-assign]
+            self._leaders = model
         return model
 
     def _process_set(self, ranks: list[int]) -> Any:
@@ -139,6 +148,8 @@ class HorovodModel(ComputationModel):
 
         Horovod itself stays up until exit. Its server can keep a rank's old address, and a second start then aborts.
         """
+        if self._leaders and not self.interrupted:
+            self._leaders.close(failed)
         if not self.interrupted:
             self._cells[-1] = self._world_ranks[self.topology.rank] + 1
             with contextlib.suppress(ConnectionError):

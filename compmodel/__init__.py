@@ -12,6 +12,7 @@ from compmodel.api import (
     new_group,
     recv,
     reduce,
+    reduce_scatter,
     scatter,
     send,
 )
@@ -104,6 +105,7 @@ __all__ = [
     "one_rank_only",
     "recv",
     "reduce",
+    "reduce_scatter",
     "register_backend",
     "scatter",
     "send",

@@ -26,7 +26,7 @@ from compmodel.collectives.ops.barrier import BARRIER
 from compmodel.collectives.ops.broadcast import BROADCAST
 from compmodel.collectives.ops.broadcast_inplace import BROADCAST_INPLACE
 from compmodel.collectives.ops.gather import GATHER
-from compmodel.collectives.ops.reduce import ALL_REDUCE, REDUCE, Operands
+from compmodel.collectives.ops.reduce import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Operands
 from compmodel.collectives.ops.scatter import SCATTER
 from compmodel.collectives.ops.send_recv import RECV, SEND
 from compmodel.collectives.signature import FunctionOp, Uncached
@@ -51,11 +51,14 @@ class _Receiving(_Options, total=False):
     device: Device
 
 
-class _Reducing(_Receiving, total=False):
-    inplace: bool
+class _Combining(_Receiving, total=False):
     missing: str
     weight: float | torch.Tensor | None
     wire_dtype: torch.dtype | str | None
+
+
+class _Reducing(_Combining, total=False):
+    inplace: bool
     out: Any
 
 
@@ -264,6 +267,38 @@ def reduce(
         value, op = _operands(value, op, weight, out)
     arguments = tag, op, inplace, missing, wire_dtype, weight is not None, dst
     return members.run(REDUCE, arguments, value, device, timeout, async_op)
+
+
+# fmt: off
+@overload
+def reduce_scatter(value: T, op: Op = "sum", dim: int = 0, *, async_op: Literal[False] = False, **options: Unpack[_Combining]) -> T: ...
+@overload
+def reduce_scatter(value: T, op: Op = "sum", dim: int = 0, *, async_op: Literal[True], **options: Unpack[_Combining]) -> Future[T]: ...
+# fmt: on
+@never_compiled
+def reduce_scatter(
+    value: Any,
+    op: Op = "sum",
+    dim: int = 0,
+    *,
+    missing: str = "error",
+    weight: float | torch.Tensor | None = None,
+    wire_dtype: torch.dtype | str | None = None,
+    group: Group | None = None,
+    tag: Tag = None,
+    timeout: Timeout = None,
+    async_op: bool = False,
+    device: Device = None,
+) -> Any:
+    """This rank's shard of what `all_reduce` gives. Each tensor and array is split along `dim`, as `shard` splits.
+
+    Numbers, and tensors with no dimensions, come whole. Gradients flow through `sum` and `mean`.
+    """
+    members = (group is None and current.world) or _group(group, timeout)
+    if weight is not None or type(op) is not str:
+        value, op = _operands(value, op, weight, None)
+    arguments = tag, op, False, missing, wire_dtype, weight is not None, dim
+    return members.run(REDUCE_SCATTER, arguments, value, device, timeout, async_op)
 
 
 # fmt: off

@@ -11,6 +11,8 @@ MIB = 1 << 20
 INLINE_BYTES = 32 * KIB
 # Each rank has two slots of this size in shared memory, for each group.
 SLOT_BYTES = 512 * KIB
+# And two of this size for a busy host, where each meeting of the ranks can cost a time slice.
+WIDE_SLOT_BYTES = 8 * MIB
 # The first round of every call over a backend, whatever the number of ranks.
 FRAME_BYTES = 8 * KIB
 # What one step of a broadcast or all_gather moves over a backend. Other steps are a few times as long.

@@ -8,7 +8,7 @@ import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import BACKEND, restore_limits, shrink_limits
+from support import BACKEND, pretend_hosts, restore_limits, shrink_limits
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("PJRT_DEVICE", "CPU")
@@ -47,26 +47,41 @@ def _started(rank_pools, size, transport):
     ranks = rank_pools(size, BACKEND)
     transport, _, tiny = transport.partition("-")
     ranks.run(shrink_limits if tiny else restore_limits)
-    ranks.restart(shared_memory=transport == "shm", timeout=60)
-    return ranks
+    # Any other transport names each rank's host by a letter.
+    if transport not in TRANSPORTS:
+        ranks.run(pretend_hosts, transport)
+    ranks.restart(shared_memory=transport != "backend", timeout=60)
+    yield ranks
+    if transport not in TRANSPORTS:
+        ranks.run(pretend_hosts, None)
 
 
 @pytest.fixture(
-    params=["1-shm", "2-shm", "2-backend", "3-shm", "3-backend", "2-shm-tiny", "3-shm-tiny", "3-backend-tiny"]
+    params=[
+        "1-shm",
+        "2-shm",
+        "2-backend",
+        "3-shm",
+        "3-backend",
+        "2-shm-tiny",
+        "3-shm-tiny",
+        "3-backend-tiny",
+        "3-aba-tiny",
+    ]
 )
 def job(request, rank_pools):
-    """1, 2 and 3 ranks, with shared memory on and off. With tiny thresholds, small values take the chunked paths."""
+    """1, 2 and 3 ranks, on one host and on two. With tiny thresholds, small values take the chunked paths."""
     size, _, transport = request.param.partition("-")
-    return _started(rank_pools, int(size), transport)
+    yield from _started(rank_pools, int(size), transport)
 
 
 @pytest.fixture(params=TRANSPORTS)
 def pair(request, rank_pools):
     """Two ranks, with shared memory on and off."""
-    return _started(rank_pools, 2, request.param)
+    yield from _started(rank_pools, 2, request.param)
 
 
-@pytest.fixture(params=TRANSPORTS)
+@pytest.fixture(params=[*TRANSPORTS, "abb"])
 def trio(request, rank_pools):
-    """Three ranks, with shared memory on and off."""
-    return _started(rank_pools, 3, request.param)
+    """Three ranks, with shared memory on and off, and on two hosts."""
+    yield from _started(rank_pools, 3, request.param)

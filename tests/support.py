@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,8 @@ import torch
 
 import compmodel as cm
 from compmodel import limits
+from compmodel.transport import connect
+from compmodel.transport.health.monitor import process_space
 
 BACKEND = os.environ.get("COMPMODEL_TEST_BACKEND", "gloo")
 ROOT = Path(__file__).parent.parent
@@ -22,6 +26,7 @@ _USUAL = {name: value for name, value in vars(limits).items() if name.isupper()}
 _TINY = {
     "INLINE_BYTES": 48,
     "SLOT_BYTES": 512,
+    "WIDE_SLOT_BYTES": 2048,
     "FRAME_BYTES": 160,
     "CHUNK_BYTES": 4096,
     "STAGE_BYTES": 200,
@@ -52,6 +57,15 @@ def _let_nccl_share_a_gpu():
     """NCCL refuses two ranks on one GPU of one host. Told that their hosts differ, it joins them by sockets."""
     if torch.cuda.device_count() < cm.get_world_size():
         os.environ |= {"NCCL_HOSTID": f"host-{cm.get_rank()}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def pretend_hosts(names, rank=None):
+    """On a rank: pass for one on the host with this rank's letter of `names`. `None` undoes that."""
+    connect.socket, connect.process_space = socket, process_space
+    if names:
+        name = names[cm.get_rank() if rank is None else rank]
+        # A host cannot see another's processes.
+        connect.socket, connect.process_space = types.SimpleNamespace(gethostname=lambda: name), lambda: name
 
 
 def torchrun(nproc, *options):

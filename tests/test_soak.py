@@ -48,11 +48,15 @@ def one_call(rng, odd_ranks):
     elif kind == 6 and odd_ranks.is_member:
         assert cm.all_reduce(number + rank, "max", group=odd_ranks) == number + odd_ranks.ranks[-1]
     elif kind == 7 and rank in (root, (root + 1) % size):
-        assert (cm.send(number, (root + 1) % size) if rank == root else cm.recv(root)) in (None, number)
+        assert (cm.send(number, (root + 1) % size) if rank == root else cm.recv(root)) == (
+            None if rank == root else number
+        )
     elif kind == 8 and number < 20:
         with contextlib.suppress(cm.MismatchError):
             cm.barrier(tag=int(rank == root))
             raise AssertionError("the ranks disagreed, and nothing was raised")
+    elif kind == 8 and number < 40:
+        assert cm.all_reduce(rank, group=cm.new_group(range(size))) == sum(range(size))
     else:
         assert kind in (6, 7) or cm.reduce(1, dst=root) == (size if rank == root else None)
 
@@ -85,9 +89,7 @@ def restart(times):
     assert_flat(before, resources())
 
 
-@pytest.mark.parametrize("shared_memory", [True, False])
-def test_resources_stay_flat(rank_pools, shared_memory):
-    ranks = rank_pools(4, "gloo")
-    ranks.restart(shared_memory)
-    ranks.run(soak, CALLS[shared_memory], timeout=3000)
-    ranks.run(restart, RESTARTS, timeout=600)
+@pytest.mark.parametrize("job", ["4-shm", "4-backend", "4-abaa"], indirect=True)
+def test_resources_stay_flat(job):
+    job.run(soak, CALLS[job.run(cm.get_transport)[0].startswith("shared memory")], timeout=3000)
+    job.run(restart, RESTARTS, timeout=600)

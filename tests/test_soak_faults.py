@@ -1,7 +1,6 @@
 """Faults at random moments: none may hang, give a wrong value or leave a file. `make soak` runs 200."""
 
 import errno
-import multiprocessing
 import os
 import random
 import signal
@@ -11,13 +10,16 @@ from unittest import mock
 
 import pytest
 import torch
+from forked import forked, join
 from support import leftovers
 
 import compmodel as cm
 
 FAULTS = ("kill", "stop", "raise", "exit", "full")
-SEEDS = range(200 if os.environ.get("COMPMODEL_SOAK") == "full" else 10)
+SEEDS = range(200 if os.environ.get("COMPMODEL_SOAK") == "full" else 20)
 SIZE, TIMEOUT = 4, 2.0
+# A letter for each rank's host: one host, no shared memory, and unequal hosts whose ranks are interleaved.
+HOSTS = ("aaaa", None, "abab", "abaa")
 
 
 def work(rng, rank):
@@ -36,11 +38,11 @@ def work(rng, rank):
 
 def rank_main(rank, seed, folder):
     fault, culprit, delay = plan(seed)
-    os.environ["COMPMODEL_SHM"] = str(seed // len(FAULTS) % 2 if fault != "full" else 1)
-    torch.set_num_threads(1)
+    hosts = HOSTS[seed // len(FAULTS) % len(HOSTS)]
+    os.environ["COMPMODEL_SHM"] = str(int(bool(hosts) or fault == "full"))
     if fault == "full" and rank == culprit:
         mock.patch("os.posix_fallocate", side_effect=OSError(errno.ENOSPC, "No space left on device")).start()
-    cm.initialize("gloo", rank=rank, world_size=SIZE, init_method=(folder / "store").as_uri(), timeout=30)
+    join(rank, SIZE, folder, hosts, timeout=30)
     cm.initialize(timeout=TIMEOUT if fault == "stop" else 30)
     cm.barrier(timeout=30)
 
@@ -79,15 +81,9 @@ def plan(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_fault_at_a_random_moment(tmp_path, seed):
-    # Forked from a server that has imported torch, so that a rank starts in milliseconds.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["compmodel", "pytest"])
     fault, culprit, _ = plan(seed)
     before = leftovers()
-    ranks = [context.Process(target=rank_main, args=(rank, seed, tmp_path)) for rank in range(SIZE)]
-    try:
-        for process in ranks:
-            process.start()
+    with forked(SIZE, rank_main, seed, tmp_path) as ranks:
         for rank in set(range(SIZE)) - {culprit}:
             ranks[rank].join(40)
             assert ranks[rank].exitcode == 0
@@ -101,8 +97,4 @@ def test_a_fault_at_a_random_moment(tmp_path, seed):
                 assert outcome.startswith("PeerError")
                 assert f"rank {culprit} " in outcome.splitlines()[0]
                 assert float(seconds) < 2
-    finally:
-        for process in ranks:
-            process.kill()
-            process.join()
     assert leftovers() <= before

@@ -29,6 +29,7 @@ _AS_OTHER_LAUNCHERS = {
     "PRTE_MCA_hwloc_default_binding_policy": "none",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
+_FEW_RANKS, _SMALL_BYTES = 3, 64 * 1024
 _COLLECTIVE_TAG, _PAIR_TAG = range(2)
 _TYPE_NAMES = {torch.int32: "INT32_T", torch.int64: "INT64_T", torch.float32: "FLOAT", torch.float64: "DOUBLE"}
 _starts = itertools.count()
@@ -64,6 +65,8 @@ class MpiModel(ComputationModel):
         self._world_ranks: Sequence[int] = range(self.topology.world_size)
         self._board, self._subgroups = (next(_starts), 0), itertools.count(1)
         self._communicator = self._duplicate_world(timeout)
+        self._communicators = [self._communicator]
+        """Its own, and its subset's."""
         # Notes are posted and read from the watchdog's thread.
         if MpiModel._mailbox is None and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
             MpiModel._mailbox = Mailbox(mpi, self._duplicate_world(timeout))
@@ -94,10 +97,21 @@ class MpiModel(ComputationModel):
     def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
         board = self._board[0], next(self._subgroups)
         self.read_notes()  # This frees the communicators that all their members have closed.
+        if model := self._of(ranks):
+            model._board = board
+        return model
+
+    def subset(self, ranks: Sequence[int]) -> ComputationModel | None:
+        if model := self._of(ranks):
+            model.wait_until = self.wait_until  # type: ignore[method-assign]
+            self._communicators.append(model._communicator)
+        return model
+
+    def _of(self, ranks: Sequence[int]) -> "MpiModel | None":
         if self.topology.rank not in ranks:
             return None
         model = self._copy_for(ranks)
-        model._world_ranks, model._board = tuple(ranks), board
+        model._world_ranks = [self._world_ranks[rank] for rank in ranks]
         everyone = self._communicator.Get_group()
         members = everyone.Incl(ranks)
         try:
@@ -107,17 +121,27 @@ class MpiModel(ComputationModel):
         finally:
             members.Free()
             everyone.Free()
+        model._communicators = [model._communicator]
         return model
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
         buffer = [bytes_of(tensor), self._types[tensor.dtype]]
         self._finish([self._communicator.Iallreduce(self._in_place, buffer, self._ops[op])], tensor)
 
-    def broadcast(self, tensor: torch.Tensor, src: int) -> None:
-        self._finish([self._communicator.Ibcast(bytes_of(tensor), src)], tensor)
+    def broadcast(self, tensor: torch.Tensor, src: int) -> Wait:
+        return functools.partial(self._finish, [self._communicator.Ibcast(bytes_of(tensor), src)], tensor)
 
-    def all_gather(self, tensors: Sequence[torch.Tensor]) -> Wait:
-        return self.all_to_all(tensors, [tensors[self.topology.rank]] * len(tensors), 0)
+    def all_gather(self, tensors: Sequence[torch.Tensor]) -> Wait | None:
+        own, lengths = tensors[self.topology.rank], list(map(len, tensors))
+        if len(tensors) <= _FEW_RANKS or max(lengths) > _SMALL_BYTES:
+            return self.all_to_all(tensors, [own] * len(tensors), 0)
+        # MPI's own takes log2(size) messages, which is worth a copy of small parts.
+        joined = own.new_empty(sum(lengths))
+        self._finish([self._communicator.Iallgatherv(bytes_of(own), [bytes_of(joined), lengths])], (own, joined))
+        for tensor, part in zip(tensors, joined.split(lengths), strict=True):
+            if tensor is not own:
+                tensor.copy_(part)
+        return None
 
     def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> Wait:
         # MPI's own wants all the parts in one buffer, which would cost a copy each way.
@@ -155,11 +179,17 @@ class MpiModel(ComputationModel):
         MpiModel._must_abort = failed
         if failed or self.interrupted or self._mpi.Is_finalized():
             return
+        communicators = self._communicators
+
+        def free() -> None:
+            for communicator in communicators:
+                communicator.Free()
+
         if self._mailbox:
             # Not yet: MPI would give its context to a new group, which could then get a late member's message.
-            self._mailbox.release(self._board, self._world_ranks, self._communicator.Free)
+            self._mailbox.release(self._board, self._world_ranks, free)
         else:
-            self._communicator.Free()
+            free()
 
     @classmethod
     def at_exit(cls, failed: bool) -> None:

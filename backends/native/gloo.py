@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -13,12 +14,15 @@ from compmodel.model import ComputationModel, Wait
 from compmodel.topology import Launch
 
 from .links import COLLECTIVE, FOREVER, PAIR, Links, Mesh
+from .network import INTERFACE_VARIABLE, connect, reaching_seconds
 from .notes import Notes
 from .rendezvous import meet
 
 _WATCHDOG_SECONDS = 3.0
 # How many notes a waiting member of a subgroup reads in a second, at most.
 _NOTES_A_SECOND = 100
+# Among more ranks than this, a small all-gather costs its messages and not its bytes.
+_FEW_RANKS, _SMALL_BYTES = 3, 64 * 1024
 
 
 class GlooModel(ComputationModel):
@@ -34,8 +38,13 @@ class GlooModel(ComputationModel):
         self._closed_notes: list[Notes] = []
         """Of subgroups. They are released when the next is made, at which time the store is known to be there."""
         self._is_subgroup = False
-        self._open(meet(launch, timeout))
-        self._links = Links(self._connect(timeout), range(self.topology.world_size), is_shared=False)
+        store, self._interface = meet(launch, timeout)
+        self._open(store)
+        self._links = Links(
+            self._connect(min(timeout, reaching_seconds(self.topology))),
+            range(self.topology.world_size),
+            is_shared=False,
+        )
 
     @classmethod
     def obstacle(cls, launch: Launch | None = None) -> str | None:
@@ -50,8 +59,7 @@ class GlooModel(ComputationModel):
 
     def _connect(self, timeout: float) -> Mesh:
         store = dist.PrefixStore(f"gloo {len(self._meshes)}", self._store)
-        group = dist.ProcessGroupGloo(store, self.topology.rank, self.topology.world_size, duration(timeout))
-        self._meshes.append(Mesh(group))
+        self._meshes.append(Mesh(connect(store, self.topology, self._interface, timeout)))
         return self._meshes[-1]
 
     def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
@@ -67,6 +75,14 @@ class GlooModel(ComputationModel):
         model.notes_interval = max(len(ranks) / _NOTES_A_SECOND, 0.5)
         return model
 
+    def subset(self, ranks: Sequence[int]) -> ComputationModel | None:
+        if self.topology.rank not in ranks:
+            return None
+        model = self._copy_for(ranks)
+        model._links = self._links.among(ranks)
+        model._parent, model._children = _tree(model.topology.rank, len(ranks))
+        return model
+
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
         """`summable` is empty, so `op` is always `max`."""
         self._links.merge(tensor, self._parent, self._children, COLLECTIVE)
@@ -75,23 +91,37 @@ class GlooModel(ComputationModel):
         parent, children = (peer, []) if peer < self.topology.rank else (None, [peer])
         self._links.merge(frame, parent, children, PAIR)
 
-    def broadcast(self, tensor: torch.Tensor, src: int) -> None:
+    def broadcast(self, tensor: torch.Tensor, src: int) -> Wait | None:
         size = self.topology.world_size
         parent, children = _tree((self.topology.rank - src) % size, size)
-        if parent is not None:
-            self._links.start([((parent + src) % size, tensor)], [])()
-        for child in reversed(children):
-            self._links.start([], [((child + src) % size, tensor)])()
+        forward = functools.partial(
+            self._links.start, [], [((child + src) % size, tensor) for child in reversed(children)]
+        )
+        if parent is None:
+            return forward()
+        received = self._links.start([((parent + src) % size, tensor)], [])
+        return lambda: (received(), children and forward()())
 
     def all_gather(self, tensors: Sequence[torch.Tensor]) -> Wait | None:
-        return self.all_to_all(tensors, [tensors[self.topology.rank]] * len(tensors), 0)
+        rank, size = self.topology.rank, self.topology.world_size
+        if size <= _FEW_RANKS or max(map(len, tensors)) > _SMALL_BYTES:
+            return self.all_to_all(tensors, [tensors[rank]] * size, 0)
+        # Bruck's algorithm: each round doubles what a rank has, so it sends log2(size) messages and not size - 1.
+        rotated = [*tensors[rank:], *tensors[:rank]]
+        ends = [0, *itertools.accumulate(map(len, rotated))]
+        held = torch.cat([rotated[0], rotated[0].new_empty(ends[-1] - ends[1])])
+        for distance in (1 << bit for bit in range((size - 1).bit_length())):
+            count = min(distance, size - distance)
+            incoming, outgoing = held[ends[distance] : ends[distance + count]], held[: ends[count]]
+            self._links.start([((rank + distance) % size, incoming)], [((rank - distance) % size, outgoing)])()
+        torch._foreach_copy_(rotated[1:], held.split(list(map(len, rotated)))[1:])
+        return None
 
     def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> Wait | None:
         rank, size = self.topology.rank, self.topology.world_size
         # Each rank starts with its neighbour, so that they do not all send to one at once.
         peers = [(rank + step) % size for step in range(1, size)]
-        incoming = [(peer, outputs[peer]) for peer in peers if outputs[peer].numel()]
-        return self._links.start(incoming, [(peer, inputs[peer]) for peer in peers if inputs[peer].numel()])
+        return self._links.start([(peer, outputs[peer]) for peer in peers], [(peer, inputs[peer]) for peer in peers])
 
     def send(self, tensor: torch.Tensor, dst: int) -> None:
         self._links.start([], [(dst, tensor)], PAIR)()
@@ -101,7 +131,7 @@ class GlooModel(ComputationModel):
 
     def set_timeout(self, seconds: float) -> None:
         # The watchdog acts first, and names the rank.
-        self._links.last_resort = duration(seconds + _WATCHDOG_SECONDS)
+        self._links.control.last_resort = duration(seconds + _WATCHDOG_SECONDS)
 
     def interrupt(self) -> None:
         super().interrupt()
@@ -118,6 +148,8 @@ class GlooModel(ComputationModel):
             rank, size = self.topology.rank, self.topology.world_size
             # The program may destroy the group, and have it made again.
             store = dist.PrefixStore(f"default {self._store.add(f'defaults/{rank}', 1)}", self._store)
+            # For good, since the groups that the program makes later must find the same interface.
+            os.environ |= {INTERFACE_VARIABLE: self._interface} if self._interface else {}
             dist.init_process_group(
                 self.torch_backend, store=store, rank=rank, world_size=size, timeout=duration(self.timeout)
             )
@@ -133,6 +165,8 @@ class GlooModel(ComputationModel):
         else:
             for mesh in self._meshes:
                 mesh.close()
+            if self._interface and os.environ.get(INTERFACE_VARIABLE) == self._interface:
+                del os.environ[INTERFACE_VARIABLE]
 
     def _give_up_default_group(self) -> bool:
         """Whether torch's default group is the one that this model made. It says so once."""

@@ -9,8 +9,9 @@ Subgroups share one mesh, each with tags of its own. None of them may close it, 
 
 import collections
 import contextlib
+import copy
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,6 +39,14 @@ PeerTensor = tuple[int, torch.Tensor]
 class _Transfer(NamedTuple):
     peer: int
     work: Any
+
+
+class _Control:
+    """What the links of a model share with those of its subset."""
+
+    last_resort = FOREVER
+    """The timeout of a small receive, which a cut link can split all the same."""
+    is_interrupted = False
 
 
 class Mesh:
@@ -77,11 +86,15 @@ class Links:
 
     def __init__(self, mesh: Mesh, ranks: Sequence[int], is_shared: bool) -> None:
         self.mesh, self._ranks, self._tags, self._is_shared = mesh, ranks, mesh.take_tags(ranks), is_shared
-        self.last_resort = FOREVER
-        """The timeout of a small receive, which a cut link can split all the same."""
-        self._is_interrupted = False
+        self.control = _Control()
         self._awaited = 0
         self._incoming = torch.empty(0, device="cpu")
+
+    def among(self, peers: Sequence[int]) -> "Links":
+        """The links between some of the ranks, numbered anew. They keep their tags, so their transfers take turns."""
+        links = copy.copy(self)
+        links._ranks, links._tags = [self._ranks[peer] for peer in peers], [self._tags[peer] for peer in peers]
+        return links
 
     def merge(self, frame: torch.Tensor, parent: int | None, children: Sequence[int], channel: int) -> None:
         """This rank's part in passing a maximum up a tree, and down again."""
@@ -91,21 +104,22 @@ class Links:
         if self._is_shared or frame.nbytes > _WHOLE_BYTES:
             self._on_helper(partial(self._merge, frame, parent, children, channel, FOREVER, FOREVER))
         else:
-            self._merge(frame, parent, children, channel, self.last_resort, _WRITTEN)
+            self._merge(frame, parent, children, channel, self.control.last_resort, _WRITTEN)
 
-    def start(self, incoming: Sequence[PeerTensor], outgoing: Iterable[PeerTensor], channel: int = COLLECTIVE) -> Wait:
-        """Start to receive and to send, all at once."""
+    def start(self, incoming: Sequence[PeerTensor], outgoing: Sequence[PeerTensor], channel: int = COLLECTIVE) -> Wait:
+        """Start to receive and to send, all at once. Empty tensors are left out."""
         transfers, group = [], self.mesh.group
         for begin, parts in ((group.recv, incoming), (group.send, outgoing)):
             for peer, tensor in parts:  # If one fails, the traceback keeps the others, which gloo may yet complete.
-                transfers.append(self._start(begin, tensor, peer, channel))
-        if self._is_shared or len(transfers) > len(incoming) or any(t.nbytes > _WHOLE_BYTES for _, t in incoming):
+                if len(tensor):
+                    transfers.append(self._start(begin, tensor, peer, channel))
+        if self._is_shared or any(len(t) for _, t in outgoing) or any(t.nbytes > _WHOLE_BYTES for _, t in incoming):
             return partial(self._on_helper, partial(self._wait, FOREVER, *transfers))
-        return partial(self._wait, self.last_resort, *transfers)
+        return partial(self._wait, self.control.last_resort, *transfers)
 
     def interrupt(self) -> None:
         """From any thread: make the wait raise."""
-        self._is_interrupted = True
+        self.control.is_interrupted = True
         if not self._is_shared:
             self.mesh.cut()
 
@@ -165,5 +179,5 @@ class Links:
         self.mesh.helpers.run(wait, check)
 
     def _raise_if_interrupted(self) -> None:
-        if self._is_interrupted:
+        if self.control.is_interrupted:
             raise InterruptedError("the wait was interrupted")

@@ -62,11 +62,8 @@ class NcclModel(GlooModel):
         else:
             super().all_reduce(tensor, op)
 
-    def broadcast(self, tensor: torch.Tensor, src: int) -> None:
-        if tensor.is_cuda:
-            self._nccl.broadcast(tensor, src).wait()
-        else:
-            super().broadcast(tensor, src)
+    def broadcast(self, tensor: torch.Tensor, src: int) -> Wait | None:
+        return self._nccl.broadcast(tensor, src).wait if tensor.is_cuda else super().broadcast(tensor, src)
 
     def all_gather(self, tensors: Sequence[torch.Tensor]) -> Wait | None:
         if not tensors[0].is_cuda:

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
@@ -15,6 +16,8 @@ from compmodel.reporting import call_site, name_ranks
 from compmodel.topology import Launch, Topology
 from compmodel.waiting import Deadline, wait
 
+from .network import address_towards_store, choose_interface
+
 # How often the processes of this host are counted. By the first time, the launcher has long started them all.
 _COUNT_SECONDS = 1.0
 # Only torchrun's agent sets this one. Many tools set the others.
@@ -23,68 +26,77 @@ _AGENTS_MARK = "TORCHELASTIC_ERROR_FILE"
 _stores: dict[tuple[int, str], dist.Store] = {}
 
 
-def meet(launch: Launch, timeout: float) -> dist.Store:
-    """Wait for every rank, and return a store with nothing in it from any earlier start."""
+def meet(launch: Launch, timeout: float) -> tuple[dist.Store, str | None]:
+    """Wait for every rank. Returns a store with nothing in it from any earlier start, and gloo's interface, if any."""
     rank, size = launch.topology.rank, launch.topology.world_size
     if size == 1:
-        return dist.HashStore()
-    store = dist.PrefixStore("compmodel", _open_store(launch, timeout))
+        return dist.HashStore(), None
+    opened = _open_store(launch, timeout)
+    store = dist.PrefixStore("compmodel", opened)
     try:
-        return dist.PrefixStore(_Meeting(store, launch.topology, timeout).token(), store)
+        token, addresses = _Meeting(store, launch.topology, timeout).hold(address_towards_store(opened))
     except dist.DistError as error:
         raise SetupError(f"rank {rank} lost the job's store while joining. Has rank 0 ended? ({error})") from None
+    return dist.PrefixStore(token, store), choose_interface(addresses, rank)
 
 
 class _Meeting:
-    """Rank 0 hands each rank a fresh token, in answer to that rank's own nonce.
+    """Rank 0 posts a fresh token, the others sign a list under it, and rank 0 posts the list when it is full.
 
     The store may outlive a `finalize` or a torchrun restart. A count of restarts would not tell old keys from new,
-    because the agents of different nodes do not keep the same count.
+    because the agents of different nodes do not keep the same count. So a rank believes only a list with its own nonce.
+    Each rank makes a few requests for each poll, however many ranks there are.
     """
 
-    def __init__(self, store: dist.Store, topology: Topology, timeout: float) -> None:
+    def __init__(self, store: Any, topology: Topology, timeout: float) -> None:
         self._store, self._rank, self._size = store, topology.rank, topology.world_size
         self._local_ranks = topology.nproc_per_node or 0
         self._next_count = _COUNT_SECONDS
         self._deadline = Deadline(timeout)
+        self._nonce, self._token = secrets.token_hex(8), ""
 
-    def token(self) -> str:
-        store, nonce = self._store, secrets.token_hex(8)
+    def hold(self, address: str) -> tuple[str, list[str]]:
+        """The token, and every rank's address."""
+        store, line = self._store, f"{self._rank} {self._nonce} {address}\n"
+
+        def sign(token: str) -> None:
+            self._token = token
+            store.append(f"{token}/signed", line)
+
+        def is_on_full_list() -> bool:
+            if store.check(["token"]) and (token := store.get("token").decode()) != self._token:
+                sign(token)
+            return store.check([f"{self._token}/full"]) and line in store.get(f"{self._token}/full").decode()
+
         if self._rank == 0:
-            absent = set(range(1, self._size))
-            self._wait_for(lambda: self._welcome(absent, nonce), lambda: sorted(absent))
-            store.set(f"{nonce}/ready", "")
-            return nonce
-        store.set(f"nonce/{self._rank}", nonce)
-        self._wait_for(lambda: store.check([f"welcome/{nonce}"]), lambda: [0])
-        token = store.get(f"welcome/{nonce}").decode()
-        store.set(f"{token}/here/{self._rank}", "")
-        self._wait_for(lambda: store.check([f"{token}/ready"]), lambda: self._absent(token))
-        return token
+            sign(self._nonce)
+            store.set("token", self._token)
+            self._wait_for(lambda: len(self._signed("signed")) == self._size)
+            store.set(f"{self._token}/full", store.get(f"{self._token}/signed"))
+        else:
+            self._wait_for(is_on_full_list)
+        return self._token, [address for _, address in sorted(self._signed("full").items())]
 
-    def _welcome(self, absent: set[int], token: str) -> bool:
-        for rank in list(absent):
-            if self._store.check([f"{token}/here/{rank}"]):
-                absent.remove(rank)
-            elif self._store.check([f"nonce/{rank}"]):
-                self._store.set(f"welcome/{self._store.get(f'nonce/{rank}').decode()}", token)
-        return not absent
+    def _signed(self, name: str) -> dict[int, str]:
+        lines = (line.split(" ") for line in self._store.get(f"{self._token}/{name}").decode().splitlines())
+        return {int(rank): address for rank, _, address in lines}
 
-    def _absent(self, token: str) -> list[int]:
-        return [rank for rank in range(1, self._size) if not self._store.check([f"{token}/here/{rank}"])] or [0]
+    def _late(self) -> list[int]:
+        """A token whose list is full is an old one, and rank 0 has yet to come."""
+        return sorted(set(range(self._size)) - self._signed("signed").keys() if self._token else ()) or [0]
 
-    def _wait_for(self, done: Callable[[], bool], late: Callable[[], list[int]]) -> None:
+    def _wait_for(self, done: Callable[[], bool]) -> None:
         deadline = self._deadline
 
         def check() -> None:
             if deadline.has_passed():
-                raise self._error(CollectiveTimeout, late(), f" within {deadline.timeout:g} s")
+                raise self._error(CollectiveTimeout, self._late(), f" within {deadline.timeout:g} s")
             if deadline.waited > self._next_count:
                 self._next_count += _COUNT_SECONDS
                 if _some_have_exited(self._local_ranks):
-                    raise self._error(PeerError, late(), ", and a rank on this host has exited")
+                    raise self._error(PeerError, self._late(), ", and a rank on this host has exited")
             if deadline.should_warn():
-                deadline.warn(self._rank, call_site(), f"{name_ranks(late())} to join")
+                deadline.warn(self._rank, call_site(), f"{name_ranks(self._late())} to join")
 
         # Polled, because the store's own wait holds back Ctrl-C and cannot say who is missing.
         wait(done, check, pause=limits.CHECK_SECONDS)

@@ -66,6 +66,8 @@ class Signature:
     """The position in the group of `src` or `dst`."""
     op: Any = "sum"
     has_function: bool = False
+    scatters: bool = False
+    """Whether each rank gets only its shard of a reduction, along `dim`."""
     inplace: bool = False
     missing: str = "error"
     wire_dtype: torch.dtype | None = None
@@ -106,6 +108,7 @@ def sign(ranks: Sequence[int], operation: Operation, tag: object = None, *values
         key,
         None if root is None else ranks.index(root),
         has_function=has_function,
+        scatters="op" in arguments and "dim" in arguments,
         **options,
     )
 

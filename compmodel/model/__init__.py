@@ -2,6 +2,6 @@
 
 from compmodel.model.base import ComputationModel, SerialModel
 from compmodel.model.health import PeerLost
-from compmodel.model.primitives import PointToPoint, Subgroups, Wait, complete
+from compmodel.model.primitives import PointToPoint, Subgroups, Subsets, Wait, complete
 
-__all__ = ["ComputationModel", "PeerLost", "PointToPoint", "SerialModel", "Subgroups", "Wait", "complete"]
+__all__ = ["ComputationModel", "PeerLost", "PointToPoint", "SerialModel", "Subgroups", "Subsets", "Wait", "complete"]

@@ -25,7 +25,7 @@ class Primitives(ABC):
 
     topology: Topology
     overlaps: bool = False
-    """Whether `all_gather` and `all_to_all` return a `Wait`, and make progress before it is called."""
+    """Whether `broadcast`, `all_gather` and `all_to_all` return a `Wait`, and make progress before it is called."""
 
     @abstractmethod
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None: ...
@@ -43,9 +43,9 @@ class Primitives(ABC):
             self.recv(theirs := torch.empty_like(frame), peer)
             self.send(torch.maximum(frame, theirs, out=frame), peer)
 
-    def broadcast(self, tensor: torch.Tensor, src: int) -> None:
+    def broadcast(self, tensor: torch.Tensor, src: int) -> Wait | None:
         """Copy the tensor of rank `src` to every rank."""
-        complete(self.all_gather([tensor if rank == src else tensor[:0] for rank in range(self.topology.world_size)]))
+        return self.all_gather([tensor if rank == src else tensor[:0] for rank in range(self.topology.world_size)])
 
     def all_gather(self, tensors: Sequence[torch.Tensor]) -> Wait | None:
         """Copy `tensors[r]` from each rank `r` to every rank. Lengths differ, and may be 0."""
@@ -69,7 +69,7 @@ class Primitives(ABC):
         for sender, output in enumerate(outputs):
             for row, tensor in zip(table, inputs if sender == rank else (), strict=False):
                 row[: len(tensor)] = tensor
-            self.broadcast(table.view(-1), sender)
+            complete(self.broadcast(table.view(-1), sender))
             output.copy_(table[rank, : len(output)])
         return None
 
@@ -93,4 +93,15 @@ class Subgroups(Protocol):
         """A new model of the sorted `ranks`, or `None` on other ranks. Called on every rank, in one order.
 
         Its calls must not pair with those of any other model, even one of the same ranks.
+        """
+
+
+@runtime_checkable
+class Subsets(Protocol):
+    """What a model needs so that only one rank of each host uses the network."""
+
+    def subset(self, ranks: Sequence[int]) -> Any:
+        """A model of the sorted `ranks`, or `None` on other ranks. Called on every rank of this model.
+
+        It is used in turn with this one, never beside it, and is interrupted, timed and closed through this one.
         """

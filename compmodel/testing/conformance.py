@@ -4,7 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+import reprlib
+from collections.abc import Callable, Collection, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ import numpy as np
 import torch
 
 from compmodel import api, limits
-from compmodel.collectives.fingerprint import labels_by_path as account
-from compmodel.errors import MismatchError, NotSupportedError, UnsupportedValueError
+from compmodel.errors import MismatchError, UnsupportedValueError
+from compmodel.model import PointToPoint, Subgroups
 from compmodel.runtime import getters, session
 from compmodel.runtime.spawn import spawn
 
@@ -28,16 +29,19 @@ class _Record:
     weights: torch.Tensor
 
 
-def check_backend(name: str, nproc: int = 3, **options: Any) -> None:
+def check_backend(name: str, nproc: int = 3, *, requires: Collection[str] = (), **options: Any) -> None:
     """Run every kind of call on a backend, with shared memory off and then on. Raises at the first wrong result.
 
     Under a launcher, every rank calls this, and the launcher's ranks are used. Otherwise `nproc` ranks are spawned.
-    `options` go to `cm.initialize`.
+    Groups and `send` are checked if the backend defines their methods. Name them in `requires`, as `groups` and `send`,
+    to fail if it does not. `options` go to `cm.initialize`.
     """
+    if unknown := set(requires) - set(_ABILITIES):
+        raise ValueError(f"requires= takes a list of {' and '.join(map(repr, _ABILITIES))}, not {sorted(unknown)}")
     if getters.get_world_size() > 1 or name == "serial":
-        _check_both_transports(0, name, options)
+        _check_both_transports(0, name, requires, options)
     else:
-        spawn(name, _check_both_transports, (name, options), nproc, **options)
+        spawn(name, _check_both_transports, (name, requires, options), nproc, **options)
 
 
 def sample_values(rank: int) -> list[Any]:
@@ -57,21 +61,43 @@ def sample_values(rank: int) -> list[Any]:
 
 
 def expect(what: str, actual: Any, expected: Any) -> None:
-    """Raise `AssertionError` unless two values have the same types and bits."""
-    got, wanted = account(actual), account(expected)
-    for path in {**got, **wanted}:
-        if got.get(path) != wanted.get(path):
-            raise AssertionError(f"{what}: {path} is {got.get(path, 'missing')}, not {wanted.get(path, 'missing')}")
+    """Raise `AssertionError` unless two values have the same types and bits. It shares no code with what it judges."""
+    if type(actual) is not type(expected):
+        raise AssertionError(f"{what} is of type {type(actual).__name__}, not {type(expected).__name__}")
+    if isinstance(expected, _Record):
+        actual, expected = vars(actual), vars(expected)
+    if isinstance(expected, dict):
+        actual, expected = list(actual.items()), list(expected.items())
+    if isinstance(expected, list | tuple) and len(actual) == len(expected):
+        for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+            expect(f"{what}[{index}]", got, wanted)
+    elif _bits(actual) != _bits(expected):
+        raise AssertionError(f"{what} is {reprlib.repr(actual)}, not {reprlib.repr(expected)}")
 
 
-def _check_both_transports(local_rank: int, name: str, options: dict[str, Any]) -> None:
+def _bits(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        dense = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value)
+        return value.dtype, value.shape, dense.view(-1).view(torch.uint8).numpy().tobytes()
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    return len(value) if isinstance(value, list | tuple) else value.hex() if isinstance(value, float) else value
+
+
+def _check_both_transports(local_rank: int, name: str, requires: Collection[str], options: dict[str, Any]) -> None:
     setting = os.environ.get("COMPMODEL_SHM", "1")
     try:
         for shared_memory in ("0", "1"):
             session.finalize()
             os.environ["COMPMODEL_SHM"] = shared_memory
             session.initialize(name, **options)
-            for check in (_check_topology, _check_moves, _check_reductions, _check_errors, _check_optional_calls):
+            checks = [_check_topology, _check_moves, _check_reductions, _check_errors]
+            for ability, (protocol, check) in _ABILITIES.items():
+                if isinstance(session.joined().model, protocol):
+                    checks.append(check)
+                elif ability in requires:
+                    raise AssertionError(f"the {name} backend has no {ability}")
+            for check in checks:
                 check(getters.get_rank(), getters.get_world_size())
             api.barrier()
     finally:
@@ -119,6 +145,7 @@ def _check_reductions(rank: int, size: int) -> None:
                 expect(f"a maximum of {length} {dtype}", api.all_reduce(stack[rank], "max"), stack.amax(0))
     large = torch.arange(limits.CHUNK_BYTES // 8 + 7, dtype=torch.float64)
     expect("a mean in place", api.all_reduce(large + 2 * rank, "mean", inplace=True), large + (size - 1))
+    expect("reduce_scatter", api.reduce_scatter(large), (large * size).tensor_split(size)[rank])
     expect("reduce", api.reduce(large, dst=size - 1), large * size if rank == size - 1 else None)
 
 
@@ -136,19 +163,26 @@ def _check_errors(rank: int, size: int) -> None:
     expect("a call after errors", api.all_reduce(1), size)
 
 
-def _check_optional_calls(rank: int, size: int) -> None:
-    if size == 1:
-        return
-    with contextlib.suppress(NotSupportedError):
-        group = api.new_group(range(1, size))
-        if group.is_member:
-            expect("all_gather in a group", api.all_gather(rank, group=group), list(group.ranks))
-            expect("broadcast in a group", api.broadcast(sample_values(rank), group=group), sample_values(1))
-    with contextlib.suppress(NotSupportedError):
-        if rank == size - 1:
-            api.send(sample_values(rank), 0)
-        elif rank == 0:
-            expect("recv", api.recv(size - 1), sample_values(size - 1))
+def _check_groups(rank: int, size: int) -> None:
+    first, second = api.new_group(range(min(size - 1, 1), size)), api.new_group(range(min(size - 1, 1), size))
+    if first.is_member:
+        # In a different order on each rank, which groups that shared anything would mix up.
+        futures = {
+            g: api.all_gather((g is first, rank), group=g, async_op=True) for g in [first, second][:: rank % 2 * 2 - 1]
+        }
+        for group, future in futures.items():
+            expect("all_gather in a group", future.result(), [(group is first, other) for other in group.ranks])
+        expect("broadcast in a group", api.broadcast(sample_values(rank), group=first), sample_values(first.ranks[0]))
+
+
+def _check_send(rank: int, size: int) -> None:
+    if rank == size - 1 > 0:
+        api.send(sample_values(rank), 0)
+    elif rank == 0 < size - 1:
+        expect("recv", api.recv(size - 1), sample_values(size - 1))
+
+
+_ABILITIES = {"groups": (Subgroups, _check_groups), "send": (PointToPoint, _check_send)}
 
 
 @contextlib.contextmanager

@@ -2,36 +2,23 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
-
-import torch
 
 from compmodel.transport.health.status import CallInfo
-from compmodel.transport.path import ALIGNMENT, DataPath
+from compmodel.transport.path import ALIGNMENT, DataPath, Kernel, aligned_part
 from compmodel.wire.buffers.streams import Span, Stream, unpack
 from compmodel.wire.garbage import without_gc
 from compmodel.wire.messages import Message
 
 Stages = Iterator[bool]
 """Work that yields whenever it has started a step, and waits for that step when it is resumed."""
-
-
-class Kernel(Protocol):
-    """Combines the ranks' parts of a reduction."""
-
-    summed_as: torch.dtype | None
-    """The dtype in which a backend's own sum, followed by `finish_sum`, gives the same result, if there is one."""
-
-    def __call__(self, parts: Sequence[Span], out: Span) -> None:
-        """Write the result to `out`, which may be one of the parts."""
-
-    def finish_sum(self, out: Span) -> None:
-        """Turn a sum into the result."""
+MOST_REDUCE_STEPS = 2
 
 
 def discarding(path: DataPath) -> Stream:
     """A sink that keeps nothing, so that a rank which cannot take a value still stays in step."""
-    return Stream(itertools.repeat(path.scratch(1 << 16)), device=path.device)
+    # A host's leader passes on what it has received, so on the host each step needs memory of its own.
+    blocks = itertools.repeat(path.scratch(1 << 16)) if path.device else map(path.scratch, itertools.repeat(1 << 16))
+    return Stream(blocks, device=path.device)
 
 
 def all_gather(path: DataPath, call: CallInfo, sizes: Sequence[int], streams: Sequence[Stream]) -> None:
@@ -77,25 +64,68 @@ def reduce(
     path: DataPath, call: CallInfo, source: Stream, sink: Stream | None, nbytes: int, kernel: Kernel, root: int | None
 ) -> None:
     """Reduce the ranks' sources into the sink of every rank, or of `root` alone."""
-    summed_as = kernel.summed_as if root is None and path.can_sum(kernel.summed_as) else None
-    width = path.all_to_all_bytes() * path.size
+    width = aligned_part(path.reduce_bytes() * kernel.in_size, max(kernel.in_size, kernel.out_size))
     for start in range(0, nbytes, width):
         count = min(width, nbytes - start)
+        out_count = count * kernel.out_size // kernel.in_size
         spans = without_gc(source.take, count)
-        outputs = without_gc(sink.take, count) if sink else []
-        out = path.contiguous(outputs, copy=False) if sink else path.scratch(count)
-        if summed_as:
-            out[:] = path.contiguous(spans)
-            path.sum(call, out, summed_as)
-            kernel.finish_sum(out)
-        else:
-            is_short = path.size == 1 or (path.size == 2 and count <= width // 2)
-            algorithm = _swap_and_reduce if is_short else _reduce_scatter_and_gather
-            _pipeline(algorithm(path, call, *segment, kernel, root) for segment in _segments(path, spans, out))
-        if len(outputs) > 1:
-            unpack(out, outputs)
+        outputs = without_gc(sink.take, out_count) if sink else []
+        if not path.reduce(call, spans, outputs, kernel, root):
+            out = path.contiguous(outputs, copy=False) if sink else path.scratch(out_count)
+            pipeline(reduce_in_stages(path, call, *segment, kernel, root) for segment in _segments(path, spans, out))
+            if len(outputs) > 1:
+                unpack(out, outputs)
     if sink:
         sink.close()
+
+
+def reduce_scatter(
+    path: DataPath, call: CallInfo, sources: Sequence[tuple[Stream, int]], sink: Stream, kernel: Kernel
+) -> None:
+    """Reduce the ranks' `r`-th sources, each given with its size, into the sink of rank `r`."""
+    sizes, width = [size for _, size in sources], aligned_part(path.reduce_bytes(), path.size)
+    for start in range(0, max(sizes), width):
+        counts = _counts(sizes, start, width)
+        inputs = [stream.take(count) for (stream, _), count in zip(sources, counts, strict=True)]
+        outputs = sink.take(counts[path.rank])
+        if not path.reduce_scatter(call, inputs, outputs, kernel):
+            out = path.contiguous(outputs, copy=False)
+            pipeline([reduce_scatter_in_stages(path, call, inputs, out, kernel, max(counts))])
+            if len(outputs) > 1:
+                unpack(out, outputs)
+    sink.close()
+
+
+def reduce_scatter_in_stages(
+    path: DataPath, call: CallInfo, inputs: Sequence[list[Span]], out: Span, kernel: Kernel, width: int
+) -> Stages:
+    """Reduce the ranks' `r`-th inputs on rank `r`, in one step. None is longer than `width`."""
+    me, own = path.rank, path.contiguous(inputs[path.rank])
+    others = [[] if rank == me else spans for rank, spans in enumerate(inputs)]
+    step = path.all_to_all(call, others, [0 if rank == me else len(own) for rank in range(path.size)], None, width)
+    yield True
+    parts = step()
+    if len(own):
+        kernel([*parts[:me], own, *parts[me + 1 :]], out)
+
+
+def reduce_in_stages(
+    path: DataPath, call: CallInfo, spans: list[Span], out: Span, kernel: Kernel, root: int | None
+) -> Stages:
+    """Reduce what fits in one step, in up to `MOST_REDUCE_STEPS`."""
+    is_short = path.size == 2 and kernel.in_size <= kernel.out_size and len(out) <= path.all_to_all_bytes()
+    return (_swap_and_reduce if is_short or path.size == 1 else _reduce_scatter_and_gather)(
+        path, call, spans, out, kernel, root
+    )
+
+
+def pipeline(segments: Iterable[Stages]) -> None:
+    """Start each segment's first step before resuming the earlier segments."""
+    running: list[Stages] = []
+    for segment in segments:
+        running = [stages for stages in (segment, *running) if next(stages, False)]
+    while running:
+        running = [stages for stages in running if next(stages, False)]
 
 
 def _segments(path: DataPath, spans: list[Span], out: Span) -> list[tuple[list[Span], Span]]:
@@ -106,20 +136,11 @@ def _segments(path: DataPath, spans: list[Span], out: Span) -> list[tuple[list[S
     return [([whole[start : start + width]], out[start : start + width]) for start in range(0, len(out), width)]
 
 
-def _pipeline(segments: Iterable[Stages]) -> None:
-    """Start each segment's first step before resuming the earlier segments."""
-    running: list[Stages] = []
-    for segment in segments:
-        running = [stages for stages in (segment, *running) if next(stages, False)]
-    while running:
-        running = [stages for stages in running if next(stages, False)]
-
-
 def _swap_and_reduce(
     path: DataPath, call: CallInfo, spans: list[Span], out: Span, kernel: Kernel, root: int | None
 ) -> Stages:
     """Two ranks move no more by swapping everything. That doubles the arithmetic, but saves a short sum a step."""
-    sizes = [0 if rank == root else len(out) for rank in range(path.size)]
+    sizes = [0 if rank == root else sum(map(len, spans)) for rank in range(path.size)]
     step = path.all_gather(call, [] if path.rank == root else spans, sizes, None)
     yield True
     parts = step()
@@ -134,16 +155,13 @@ def _reduce_scatter_and_gather(
 ) -> Stages:
     """Each rank reduces one slice and sends it on, so a rank's traffic does not grow with the ranks."""
     me, ranks, mine = path.rank, range(path.size), path.contiguous(spans)
-    width = -(-len(mine) // (path.size * ALIGNMENT)) * ALIGNMENT
-    inputs, outputs = ([span[rank * width : (rank + 1) * width] for rank in ranks] for span in (mine, out))
+    in_width = -(-len(mine) // (path.size * ALIGNMENT)) * ALIGNMENT
+    width = in_width * kernel.out_size // kernel.in_size
+    inputs, outputs = (
+        [span[rank * n : (rank + 1) * n] for rank in ranks] for span, n in ((mine, in_width), (out, width))
+    )
     sizes = list(map(len, outputs))
-    others = [[] if rank == me else [inputs[rank]] for rank in ranks]
-    step = path.all_to_all(call, others, [0 if rank == me else sizes[me] for rank in ranks], None, width)
-    yield True
-    parts = step()
-    parts[me] = inputs[me]
-    if sizes[me]:
-        kernel(parts, outputs[me])
+    yield from reduce_scatter_in_stages(path, call, [[span] for span in inputs], outputs[me], kernel, in_width)
     if root is None:
         step = path.all_gather(call, [outputs[me]], sizes, [[span] for span in outputs])
     else:

@@ -1,6 +1,8 @@
 """Composes a group's transport. The ranks introduce themselves, try shared memory, and vote."""
 
+import functools
 import json
+import operator
 import os
 import secrets
 import socket
@@ -9,10 +11,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from compmodel import limits
-from compmodel.errors import SetupError
+from compmodel.errors import NotSupportedError, SetupError
+from compmodel.model import Subsets
 from compmodel.reporting import name_ranks
 from compmodel.topology import ALONE, Topology
-from compmodel.transport.backend.link import BackendLink
+from compmodel.transport.backend.link import BackendLink, LeadersLink
 from compmodel.transport.backend.path import BackendPath
 from compmodel.transport.backend.round import FrameRound
 from compmodel.transport.health.monitor import PeerMonitor, process_space
@@ -21,6 +24,8 @@ from compmodel.transport.local import LocalPath
 from compmodel.transport.path import DataPath, Round
 from compmodel.transport.shm import segment as segments
 from compmodel.transport.shm.link import ShmLink
+from compmodel.transport.shm.load import cpu_quota, usable_cores
+from compmodel.transport.two_level import TwoLevelPath
 
 # The key of the rounds here. It changes whenever the wire does.
 _PROTOCOL = b"compmod2"
@@ -49,6 +54,13 @@ class _Hello(NamedTuple):
     pid: int
     obstacle: str | None
     token: str
+
+
+class _Vote(NamedTuple):
+    obstacle: str | None
+    has_wide_slots: bool
+    cores: int
+    quota: float
 
 
 def over_backend(link: BackendLink) -> Transport:
@@ -84,36 +96,71 @@ def connect(link: BackendLink, call: CallInfo) -> Transport:
     # Not before the ranks have met: a rank's device may follow from its place among those on its host.
     transport = replace(transport, device=BackendPath(link, model.direct_device) if model.direct_device else None)
 
-    shm = _share_memory(monitor, hellos, all_gather)
-    if isinstance(shm, str):
-        return replace(transport, reason=shm)
-    if transport.device is None:
-        link.close()  # Nothing waits on it any more. It still posts this rank's last status, for its pairs.
-    part_bytes = limits.SLOT_BYTES // 4
-    return Transport("shared memory", "the ranks share a host", monitor, shm, shm, transport.device, part_bytes, True)
-
-
-def _share_memory(monitor: PeerMonitor, hellos: list[_Hello], all_gather: Callable[[Any], list[Any]]) -> ShmLink | str:
-    """A link through shared memory, or else the reason, the same on every rank, why there is none."""
     if reason := _first_obstacle(monitor, [hello.obstacle for hello in hellos]):
-        return reason
-    if len({(hello.host, hello.space) for hello in hellos}) > 1 or hellos[0].space is None:
-        return "the ranks are not all on one host"
-
-    # Equal names prove nothing: each rank must find the first rank's token in the memory itself.
-    segment, is_first = segments.Segment(hellos[0].token, len(hellos)), monitor.rank == 0
-    cores = sorted(os.sched_getaffinity(0))
+        return replace(transport, reason=reason)
+    hosts, shm, reason = _share_memory(monitor, hellos, all_gather)
+    if shm and len(hosts) == 1:
+        if transport.device is None:
+            link.close()  # Nothing waits on it any more. It still posts this rank's last status, for its pairs.
+        part_bytes = limits.SLOT_BYTES // 4
+        return Transport(
+            "shared memory", "the ranks share a host", monitor, shm, shm, transport.device, part_bytes, True
+        )
+    if len(hosts) == len(hellos):
+        return replace(transport, reason=reason or "the ranks are not all on one host")
+    leaders = [ranks[0] for ranks in hosts]
     try:
-        reason = _first_obstacle(monitor, all_gather(segment.open(create=True) if is_first else None))
-        votes = all_gather((None if is_first or reason else segment.open(create=False), cores))
+        if not isinstance(model, Subsets):
+            raise NotSupportedError("the backend cannot connect one rank of each")
+        between = model.subset(leaders)
+    except NotSupportedError as error:
+        return replace(transport, reason=f"the ranks are not all on one host, and {error}")
+    leaders_round = between and FrameRound(BackendPath(LeadersLink(link, between, leaders), None))
+    path = TwoLevelPath(link, hosts, shm or LocalPath(None), leaders_round)
+    reason = f"shared memory within {len(hosts)} hosts, and the backend between them" + (
+        f"; {reason}" if reason else ""
+    )
+    return Transport("two levels", reason, monitor, path, path, transport.device, limits.CHUNK_BYTES // 8)
+
+
+def _share_memory(
+    monitor: PeerMonitor, hellos: list[_Hello], all_gather: Callable[[Any], list[Any]]
+) -> tuple[list[list[int]], ShmLink | None, str | None]:
+    """The ranks that share memory, host by host, this host's link, and why some host has none, if one has not."""
+    by_name: dict[object, list[int]] = {}
+    for rank, hello in enumerate(hellos):
+        by_name.setdefault((hello.host, hello.space) if hello.space else rank, []).append(rank)
+    hosts = list(by_name.values())
+    if len(hosts) == len(hellos):
+        return hosts, None, None
+
+    # Equal names prove nothing: each rank must find the token of its host's first rank in the memory itself.
+    mine = next(ranks for ranks in hosts if monitor.rank in ranks)
+    segment, is_first = segments.Segment(hellos[mine[0]].token, len(mine)), monitor.rank == mine[0]
+    try:
+        offers = all_gather(
+            (segment.open(create=True), segment.create_wide()) if is_first and mine[1:] else (None, None)
+        )
+        problem, wide_path = offers[mine[0]]
+        problem = problem if is_first else None if problem else segment.open(create=False)
+        votes = [
+            _Vote(*v) for v in all_gather(_Vote(problem, segment.open_wide(wide_path), usable_cores(), cpu_quota()))
+        ]
     finally:
         segment.unlink()
-    if reason := reason or _first_obstacle(monitor, [obstacle for obstacle, _ in votes]):
+    reason = _first_obstacle(monitor, [vote.obstacle for vote in votes])
+    hosts = sorted(
+        part for ranks in hosts for part in ([[r] for r in ranks] if any(votes[r].obstacle for r in ranks) else [ranks])
+    )
+    if mine not in hosts or len(mine) == 1:
         segment.close()
-        return reason
+        return hosts, None, reason
+    if not all(votes[rank].has_wide_slots for rank in mine):
+        segment.wide = None
     # A spinning rank would take the core, or the interpreter lock, from the rank that it is waiting for.
-    has_own_core = len({core for _, theirs in votes for core in theirs}) >= len(hellos)
-    return ShmLink(monitor, segment, spin=has_own_core and len({hello.pid for hello in hellos}) == len(hellos))
+    cores = functools.reduce(operator.or_, [votes[rank].cores for rank in mine]).bit_count()
+    has_own_core = min(cores, *(votes[rank].quota for rank in mine)) >= len(mine) == len({hellos[r].pid for r in mine})
+    return hosts, ShmLink(monitor, mine, segment, has_own_core), reason
 
 
 def _first_obstacle(monitor: PeerMonitor, obstacles: Sequence[str | None]) -> str | None:

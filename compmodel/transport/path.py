@@ -38,6 +38,25 @@ class Round(Protocol):
         """The size of a payload that costs `agree` no more than an empty one."""
 
 
+class Kernel(Protocol):
+    """Combines the ranks' parts of a reduction."""
+
+    in_size: int
+    out_size: int
+    """The bytes of an element in the parts, and in the result."""
+    summed_as: torch.dtype | None
+    """The dtype in which a backend's own sum, followed by `finish_sum`, gives the same result, if there is one."""
+
+    def __call__(self, parts: Sequence[Span], out: Span) -> None:
+        """Write the result to `out`, which may be one of the parts."""
+
+    def finish_sum(self, out: Span) -> None:
+        """Turn a sum into the result."""
+
+    def split(self, hosts: Sequence[Sequence[int]], host: int) -> "tuple[Kernel, Kernel]":
+        """The kernel for the ranks of one `host`, and the one that combines the results of all `hosts`."""
+
+
 class DataPath(ABC):
     """Moves one bounded step of bytes. All ranks start the same steps in the same order."""
 
@@ -66,13 +85,17 @@ class DataPath(ABC):
     ) -> Step:
         """Start to give `inputs[r]` to rank `r`, and to take `sizes[r]` bytes from it. No part exceeds `width`."""
 
-    def can_sum(self, dtype: object) -> bool:
-        """Whether `sum` takes this dtype, and beats moving the parts and adding them here."""
+    def reduce_bytes(self) -> int:
+        """How much one step of a reduction may take."""
+        return self.all_to_all_bytes() * self.size
+
+    def reduce(self, call: CallInfo, spans: list[Span], outputs: list[Span], kernel: Kernel, root: int | None) -> bool:
+        """Reduce `spans` into `outputs` and return `True`, if this path has a better way than moving the parts."""
         return False
 
-    def sum(self, call: CallInfo, span: Span, dtype: torch.dtype) -> None:
-        """Replace `span` by its sum over the ranks."""
-        raise NotImplementedError
+    def reduce_scatter(self, call: CallInfo, inputs: Sequence[list[Span]], outputs: list[Span], kernel: Kernel) -> bool:
+        """The same, for the ranks' `r`-th inputs and the outputs of rank `r`."""
+        return False
 
     def scratch(self, size: int) -> Span:
         """Uninitialised memory where this path's spans lie."""

@@ -14,7 +14,33 @@ from compmodel.testing import check_backend
 
 @pytest.mark.every_backend
 def test_conformance(rank_pools):
-    rank_pools(3, BACKEND).run(check_backend, BACKEND, timeout=240)
+    requires = {"horovod": ["groups"], "xla": []}.get(BACKEND, ["groups", "send"])
+    rank_pools(3, BACKEND).run(lambda: check_backend(BACKEND, requires=requires), timeout=240)
+
+
+@pytest.mark.every_backend
+@pytest.mark.skipif(BACKEND == "xla", reason="its ranks may be threads, which share a host name")
+@pytest.mark.parametrize("trio", ["aba"], indirect=True)
+def test_conformance_on_two_hosts(trio):
+    assert all(transport.startswith("two levels") for transport in trio.run(cm.get_transport))
+    trio.run(check_backend, BACKEND, timeout=240)
+
+
+@pytest.mark.parametrize(("lost", "ability"), [("subgroup", "groups"), ("send", "send")])
+@pytest.mark.parametrize("is_declared", [False, True])
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_the_suite_catches_a_backend_that_has_lost_an_ability(pair, lost, ability, is_declared):
+    def refuse(*arguments):
+        raise cm.NotSupportedError("it is gone")
+
+    def check():
+        from compmodel.backends.native import GlooModel
+
+        cm.register_backend("lesser", type("Lesser", (GlooModel,), {lost: refuse if is_declared else None}))
+        with pytest.raises((AssertionError, cm.Error), match=f"it is gone|has no {ability}"):
+            check_backend("lesser", requires=[] if is_declared else [ability])
+
+    pair.run(check)
 
 
 def test_the_serial_model_conforms():
@@ -27,7 +53,7 @@ def test_the_suite_catches_a_backend_that_goes_through_float32(pair):
 
         class Lossy(GlooModel):
             def broadcast(self, tensor, src):
-                super().broadcast(tensor, src)
+                super().broadcast(tensor, src)()
                 if self.topology.rank != src and len(tensor) > 100000:
                     cells = tensor[: len(tensor) // 4 * 4].clone().view(torch.int32)
                     tensor[: len(cells) * 4] = (cells + 2**25).float().int().sub(2**25).view(torch.uint8)

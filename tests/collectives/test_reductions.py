@@ -304,3 +304,27 @@ def test_values_that_do_not_fit_together(pair, values, words):
         assert cm.all_reduce(1) == 2
 
     pair.run(check)
+
+
+@pytest.mark.parametrize("rows", [1, 7, 4001])
+def test_reduce_scatter_gives_each_rank_its_shard(job, rows):
+    def check():
+        rank, size = cm.get_rank(), cm.get_world_size()
+        grid = torch.arange(rows * 5.0).view(rows, 5)
+
+        def value(factor):
+            return {"grid": grid * factor, "half": grid[:9].half() * factor, "array": grid.numpy().astype(int) * factor}
+
+        total = sum(range(1, size + 1))
+        assert_exact(cm.reduce_scatter(value(rank + 1)), {key: cm.shard(leaf) for key, leaf in value(total).items()})
+        columns = cm.reduce_scatter([grid + rank, None], "max", -1, async_op=True).result()
+        assert_exact(columns, [(grid + size - 1).tensor_split(size, 1)[rank], None])
+        mixed = cm.reduce_scatter((grid, torch.tensor(1), 2, grid.to_sparse()), "mean", weight=rank + 1)
+        assert_exact(mixed, (cm.shard(grid), torch.tensor(1.0), 2.0, cm.shard(grid).to_sparse()))
+        (cm.reduce_scatter(grid.requires_grad_()).sum() * (rank + 1)).backward()
+        owners = torch.cat([torch.full_like(part, owner + 1) for owner, part in enumerate(grid.tensor_split(size))])
+        assert torch.equal(grid.grad, owners)
+        with pytest.raises(ValueError, match="has no dim=2"):
+            cm.reduce_scatter(grid, dim=2)
+
+    job.run(check)

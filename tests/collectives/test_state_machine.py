@@ -142,7 +142,7 @@ class Job(RuleBasedStateMachine):
         self.check(moves, ["UnsupportedValueError"] * len(self.members))
 
 
-@pytest.mark.parametrize("job", ["3-shm-tiny", "3-backend-tiny"], indirect=True)
+@pytest.mark.parametrize("job", ["3-shm-tiny", "3-backend-tiny", "3-bab-tiny"], indirect=True)
 def test_random_sequences_match_the_model(job):
     Job.ranks = job
     run_state_machine_as_test(

@@ -19,16 +19,21 @@ def finished(agents):
 
 def test_nodes_with_unequal_rank_counts(cluster, tmp_path):
     script = """
-        import compmodel as cm
+        import torch, compmodel as cm
         from compmodel.testing import check_backend
 
         check_backend("gloo")
+        cm.initialize()
+        total = torch.ones(1)
+        torch.distributed.all_reduce(total, group=torch.distributed.new_group())
         local = cm.new_group([0, 1])
+        assert total == 3 and (not local.is_member or cm.all_reduce(1, group=local) == 2)
         place = cm.get_rank(), cm.hostname(), cm.get_node_rank(), cm.get_nnodes(), cm.get_local_rank(), cm.get_nproc_per_node()
         print(f"report {place} {cm.get_transport()}; {local.is_member and local.transport}")
         cm.barrier()
     """
-    across, within = "backend (the ranks are not all on one host)", "shared memory (the ranks share a host)"
+    across = "two levels (shared memory within 2 hosts, and the backend between them)"
+    within = "shared memory (the ranks share a host)"
     assert finished(cluster.torchrun(write_script(tmp_path, script), (2, 1))) == [
         f"report (0, 'node0', 0, 2, 0, 2) {across}; {within}",
         f"report (1, 'node0', 0, 2, 1, 2) {across}; {within}",
@@ -84,7 +89,22 @@ def test_a_death_in_the_middle_of_a_transfer_is_named_without_waiting_for_the_ti
             print("report", error, flush=True)
     """
     # On so slow a link, the first step is still under way.
-    cluster.ip(1, "qdisc add dev eth0 root tbf rate 20mbit burst 64kb latency 50ms", program="tc")
+    cluster.limit(1, "20mbit")
     survivor, _ = cluster.torchrun(write_script(tmp_path, script), (1, 1))
     report = next(line for line in survivor.stdout if line.startswith("report"))
     assert report.startswith("report rank 1 died, or has exited")
+
+
+def test_hosts_that_cannot_connect_are_told_what_to_set_within_seconds(cluster, tmp_path):
+    script = """
+        import time, compmodel as cm
+
+        start = time.monotonic()
+        try:
+            cm.barrier()
+        except cm.SetupError as error:
+            print("report", time.monotonic() - start < 40, "set GLOO_SOCKET_IFNAME" in str(error), flush=True)
+            time.sleep(1)
+    """
+    agents = cluster.torchrun(write_script(tmp_path, script), (1, 1), env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert finished(agents) == ["report True True"] * 2

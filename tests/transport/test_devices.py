@@ -168,7 +168,7 @@ def test_nccls_primitives_on_one_gpu(rank_pools):
         model = cm.runtime.session.joined().model
         data = torch.arange(8, dtype=torch.uint8, device=cm.device())
         copy = torch.zeros_like(data)
-        model.broadcast(data, 0)
+        model.broadcast(data, 0)()
         model.all_gather([data])()
         model.all_reduce(data.view(torch.int32), "sum")
         model.all_to_all([copy], [data], len(data))()

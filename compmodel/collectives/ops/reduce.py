@@ -1,4 +1,7 @@
-"""`all_reduce` and `reduce`. When the ranks' layouts match, one round carries the numbers and any small tensors."""
+"""`all_reduce`, `reduce` and `reduce_scatter`.
+
+When the ranks' layouts match, one round carries the numbers and any small tensors.
+"""
 
 import datetime
 import math
@@ -21,6 +24,7 @@ from compmodel.collectives.signature import Finish, Operation, digest
 from compmodel.errors import UnsupportedValueError
 from compmodel.reporting import name_path, name_type
 from compmodel.tensors.casting import cast_array
+from compmodel.tensors.shapes import block, shard_of
 from compmodel.tree.pairing import describe_node
 from compmodel.wire.buffers.memory import copy_into
 from compmodel.wire.copies import snapshot
@@ -84,6 +88,9 @@ def reduce(call: Call, value: Any) -> Finish:
             results = _delivered(call, plan, work, leaves, targets)
         for index, result in zip(plan.indices, results):  # noqa: B905
             leaves[index] = result
+        if signature.scatters:
+            for index in set(range(len(leaves))).difference(plan.indices if plan.scatters else ()):
+                leaves[index] = _own_shard(call, leaves[index])
         if rebuild:
             return rebuild(leaves)
         if layout.is_leaf:
@@ -104,6 +111,7 @@ def _snapshot(call: Call, value: Any) -> Any:
 _PARAMETERS = "op", "inplace", "missing", "wire_dtype", "weighted"
 ALL_REDUCE = Operation("all_reduce", reduce, _PARAMETERS, _snapshot)
 REDUCE = Operation("reduce", reduce, (*_PARAMETERS, "dst"), _snapshot)
+REDUCE_SCATTER = Operation("reduce_scatter", reduce, (*_PARAMETERS, "dim"), _snapshot)
 
 
 def _plan_for(call: Call, layout: Layout) -> Plan:
@@ -193,6 +201,21 @@ def _linear_map(call: Call, plan: Plan, work: Work) -> LinearMap:
 
     name = f"collective {call.comm.call_count}"
     return LinearMap(lambda xs, tag: summed(weighed(xs), tag), lambda xs, tag: weighed(summed(xs, tag)), name)
+
+
+def _own_shard(call: Call, whole: Any) -> Any:
+    """In memory of its own. A number, or a tensor with no dimensions, stays whole."""
+    if not getattr(whole, "ndim", 0):
+        return whole
+    dim, comm = call.signature.dim, call.comm
+    if not isinstance(whole, torch.Tensor):
+        return shard_of(whole, dim, comm.rank, comm.size).copy()
+    rows = block(whole.shape[dim], comm.rank, comm.size)
+    return (
+        whole.narrow_copy(dim, rows.start, len(rows))
+        if whole.is_sparse
+        else whole.narrow(dim, rows.start, len(rows)).clone()
+    )
 
 
 def _like(leaf: Any, result: Any) -> Any:

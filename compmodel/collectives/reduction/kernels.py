@@ -1,5 +1,6 @@
 """The arithmetic of reductions, in rank order. One rule gives the dtypes, whatever a leaf's class or size."""
 
+import copy
 import functools
 import math
 import numbers
@@ -80,8 +81,9 @@ class ReduceKernel:
         self._view: Callable[..., Any] = (
             torch.Tensor.view if on_device else _host_tensor if uses_torch else np.frombuffer
         )
+        self._out_dtype, self.in_size, self.out_size = self._dtype, dtype.itemsize, dtype.itemsize
         self._function = getattr(self._library, _FUNCTIONS[op])
-        self._counted = None if len(weights) == size else list(weights)
+        self._weights, self._counted = weights, None if len(weights) == size else list(weights)
         self._factors = scaled(list(weights.values())) if len(set(weights.values())) > 1 else None
         self._divisor = None if op != "mean" else sum(self._factors) if self._factors else len(weights)
         # Half precision is accumulated in single, as torch's own sum does. One plain operation rounds once anyway.
@@ -90,6 +92,7 @@ class ReduceKernel:
         wide_bytes = 8 if self._factors else 0 if rounds_once else 4
         wide = f"complex{16 * wide_bytes}" if is_complex else f"float{8 * wide_bytes}"
         self._wide = getattr(self._library, wide) if part_bytes < wide_bytes else None
+        self._wide_size = wide_bytes * (1 + is_complex)
         self._is_one_operation = size == 2 and not (self._counted or self._divisor or self._wide)
         is_plain_sum = op in ("sum", "mean") and not (self._counted or self._factors or part_bytes < 4)
         self.summed_as = dtype if is_plain_sum and isinstance(dtype, torch.dtype) else None
@@ -97,14 +100,30 @@ class ReduceKernel:
     @np.errstate(all="ignore")
     def __call__(self, parts: Sequence[Span], out: Span) -> None:
         view, dtype = self._view, self._dtype
-        target = view(out, dtype)
+        target = view(out, self._out_dtype)
         if self._is_one_operation:
             self._function(view(parts[0], dtype), view(parts[1], dtype), out=target)
             return
-        chosen = map(parts.__getitem__, self._counted) if self._counted else parts
-        total = self.combine([view(part, dtype) for part in chosen], None if self._wide else target)
-        if total is not target:
-            target[...] = total
+        if chosen := parts if self._counted is None else [parts[rank] for rank in self._counted]:
+            total = self.combine([view(part, dtype) for part in chosen], None if self._wide else target)
+            if total is not target:
+                target[...] = total
+
+    def split(self, hosts: Sequence[Sequence[int]], host: int) -> "tuple[ReduceKernel, ReduceKernel]":
+        """The kernel for one host's ranks, and the one for all hosts. Partial results keep the accumulator's dtype."""
+        within, between = copy.copy(self), copy.copy(self)
+        within._counted = [position for position, rank in enumerate(hosts[host]) if rank in self._weights]
+        between._counted = [
+            number for number, ranks in enumerate(hosts) if any(rank in self._weights for rank in ranks)
+        ]
+        if self._factors:
+            factors = dict(zip(self._weights, self._factors, strict=True))
+            within._factors, between._factors = [factors[hosts[host][p]] for p in within._counted], None
+        if self._wide:
+            within._out_dtype = between._dtype = self._wide
+            within.out_size = between.in_size = self._wide_size
+        within._divisor = within.summed_as = between.summed_as = None
+        return within, between
 
     def combine(self, arrays: list[Any], out: Any = None) -> Any:
         """The reduction of the arrays of the ranks that count. Only the last operation writes, so `out` may be one."""

@@ -21,6 +21,7 @@ from compmodel.collectives.reduction.kernels import ReduceKernel, counted, dtype
 from compmodel.collectives.signature import Finish, LeafOps
 from compmodel.reporting import name_path
 from compmodel.tensors.casting import cast_array
+from compmodel.tensors.shapes import shard_of
 from compmodel.transport import algorithms
 from compmodel.tree.pairing import Disagreement, describe_node
 from compmodel.tree.walker import Path
@@ -100,6 +101,10 @@ class Plan:
                         f"the {op} of {name_path(column.path)} is {result}, and cannot be written into "
                         f"{column.spec.dtype}. Drop inplace=True."
                     )
+                if signature.scatters and (ndim := len(column.spec.shape)) and not -ndim <= signature.dim < ndim:
+                    raise ValueError(
+                        f"{name_path(column.path)}, of shape {column.spec.shape}, has no dim={signature.dim}"
+                    )
                 is_direct = column.spec.device == comm.direct_type and carrier not in WIDE_UNSIGNED
                 # Wide dtypes first, so that every bucket is aligned within the bytes of a round.
                 key = -carrier.itemsize, str(carrier), op, column.holders, is_direct
@@ -131,8 +136,12 @@ class Plan:
         fits = sum(self._sizes) * comm.size <= 2 * limits.INLINE_BYTES and not self._has_direct
         self.inline_bytes = sum(self._sizes) if fits else 0
         self._message_start = self.inline_bytes + _WEIGHT.size * signature.weighted
+        self.scatters = (
+            signature.scatters and not (self.inline_bytes or self.differentiable) and all(s.shape for s in specs)
+        )
+        """Whether only this rank's shards arrive. Otherwise a `reduce_scatter` cuts them from the whole results."""
         self._allocators: list[Callable[[], Any]] | None = None
-        if all(spec.device == "cpu" and isinstance(spec.dtype, torch.dtype) for spec in specs):
+        if not self.scatters and all(spec.device == "cpu" and isinstance(spec.dtype, torch.dtype) for spec in specs):
             self._allocators = list(map(_allocator, self._carriers, (spec.shape for spec in specs)))
 
     def prepare(self, call: Call, leaves: list[Any], weight: Any, outputs: list[Any] | None) -> tuple[bytes, Work]:
@@ -146,9 +155,9 @@ class Plan:
                 payload = joined([bytes_of(array) or array for array in inputs], self.inline_bytes)
             if self.gets_result:
                 if len(inputs) < _MANY:
-                    self._allocate(work, call.device, outputs)
+                    self._allocate(call, work, outputs)
                 else:
-                    without_gc(self._allocate, work, call.device, outputs)
+                    without_gc(self._allocate, call, work, outputs)
         if self.signature.weighted:
             payload += _WEIGHT.pack(weight)
         if self.others:
@@ -187,7 +196,8 @@ class Plan:
         op: Any = self.signature.op
         return op[column.path[0]] if isinstance(op, LeafOps) else op  # type: ignore[call-overload, no-any-return]
 
-    def _allocate(self, work: Work, device: torch.device | None, outputs: list[Any] | None) -> None:
+    def _allocate(self, call: Call, work: Work, outputs: list[Any] | None) -> None:
+        device = call.device
         if outputs is None and self._allocators and device is None:
             work.outputs = outputs = [make() for make in self._allocators]
             work.spans = list(map(bytes_at, map(torch.Tensor.data_ptr, outputs), self._sizes))
@@ -195,9 +205,12 @@ class Plan:
         if outputs is None or self.casts:
             outputs = [
                 allocate(array.dtype, array.shape, device or (array.device if isinstance(array, torch.Tensor) else CPU))
-                for array in work.inputs
+                for array in (self._shards(call, work.inputs, call.comm.rank) if self.scatters else work.inputs)
             ]
         work.outputs, work.spans = outputs, [bytes_of(array) or array for array in outputs]
+
+    def _shards(self, call: Call, arrays: Sequence[Any], rank: int) -> list[Any]:
+        return [shard_of(array, self.signature.dim, rank, call.comm.size) for array in arrays]
 
     def _reduce_buckets(self, call: Call, work: Work, payloads: Sequence[Message]) -> None:
         direct = call.direct_path() if self._has_direct else None
@@ -206,7 +219,12 @@ class Plan:
             path = direct if direct and is_direct else call.comm.transport.host
             if work.weights or path is direct:
                 kernel = ReduceKernel(op, dtype, counted(holders, work.weights), path.size, path is direct)  # noqa: PLW2901
-            if not self.inline_bytes:
+            if self.scatters:
+                shards = [self._shards(call, work.inputs[start:stop], rank) for rank in range(path.size)]
+                sources = [(Stream(parts, device=path.device), sum(part.nbytes for part in parts)) for parts in shards]
+                own = Stream(work.outputs[start:stop], writing=True, device=path.device)
+                algorithms.reduce_scatter(path, call, sources, own, kernel)
+            elif not self.inline_bytes:
                 source = Stream(work.inputs[start:stop], device=path.device)
                 sink = Stream(work.outputs[start:stop], writing=True, device=path.device) if work.outputs else None
                 algorithms.reduce(path, call, source, sink, nbytes, kernel, self.signature.root)

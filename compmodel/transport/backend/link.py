@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -42,7 +42,8 @@ class BackendLink(Link):
 
     def block(self, call: CallInfo, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function that may wait for other ranks."""
-        self._wait = time.monotonic(), threading.get_ident(), call.timeout, call.queued_at
+        outer = self._wait
+        self._wait = outer or (time.monotonic(), threading.get_ident(), call.timeout, call.queued_at)
         try:
             return function(*arguments)
         except (RuntimeError, OSError) as error:
@@ -51,7 +52,21 @@ class BackendLink(Link):
                 raise
             raise self.monitor.failure or self._diagnose(error) from None
         finally:
+            self._wait = outer
+
+    @contextlib.contextmanager
+    def watching(self, call: CallInfo) -> Iterator[None]:
+        """Count all that the block waits for, in shared memory too, as one wait of the current step."""
+        self.model.set_timeout(call.timeout)
+        self._wait = time.monotonic(), threading.get_ident(), call.timeout, call.queued_at
+        try:
+            yield
+        finally:
             self._wait = None
+
+    def restart_wait(self) -> None:
+        """The wait in progress has made headway."""
+        self._wait = self._wait and (time.monotonic(), *self._wait[1:])
 
     def watch(self) -> None:
         """Have the watchdog check this link's waits."""
@@ -132,3 +147,22 @@ class BackendLink(Link):
                     stack.callback(helper.close, limits.CHECK_SECONDS)
                     return helper.run(ask, check)
         return None
+
+
+class LeadersLink:
+    """Runs the primitives of a `model` of some `ranks`, within the steps of the whole group's link."""
+
+    def __init__(self, link: BackendLink, model: ComputationModel, ranks: Sequence[int]) -> None:
+        self.model, self._link, self._ranks = model, link, ranks
+
+    def block(self, call: CallInfo, function: Callable[..., Any], *arguments: Any) -> Any:
+        """As the link's own. A primitive is part of a step here, and no step of its own."""
+        return self._link.block(call, self._renumbered, function, *arguments)
+
+    start = block
+
+    def _renumbered(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except PeerLost as error:
+            raise PeerLost(self._ranks[error.rank]) from error

@@ -8,9 +8,9 @@ import torch
 
 from compmodel import limits
 from compmodel.model import Wait
-from compmodel.transport.backend.link import BackendLink
+from compmodel.transport.backend.link import BackendLink, LeadersLink
 from compmodel.transport.health.status import CallInfo
-from compmodel.transport.path import DataPath, Outputs, Step, aligned_part
+from compmodel.transport.path import DataPath, Kernel, Outputs, Step, aligned_part
 from compmodel.wire.buffers.memory import CPU, tensor_over
 from compmodel.wire.buffers.streams import Span, unpack
 
@@ -25,7 +25,7 @@ _NOTHING = torch.empty(0, dtype=torch.uint8, device=CPU)
 class BackendPath(DataPath):
     """Hands spans to the model as uint8 tensors, uncopied where a step is a single span."""
 
-    def __init__(self, link: BackendLink, device: torch.device | None) -> None:
+    def __init__(self, link: BackendLink | LeadersLink, device: torch.device | None) -> None:
         self.link, self.device, self._model = link, device, link.model
         self.rank, self.size = link.model.topology.rank, link.model.topology.world_size
         self._long_step_bytes = limits.CHUNK_BYTES * _LONG_STEP_FACTOR
@@ -56,11 +56,16 @@ class BackendPath(DataPath):
         started = self.link.start(call, self._model.all_to_all, *tensors, width)
         return partial(self._complete, call, started, parts, outputs, sent)
 
-    def can_sum(self, dtype: object) -> bool:
-        return dtype in (_DEVICE_SUMMABLE if self.device else self._model.summable)
-
-    def sum(self, call: CallInfo, span: Span, dtype: torch.dtype) -> None:
-        self.link.start(call, self._model.all_reduce, self._tensor(span).view(dtype), "sum")
+    def reduce(self, call: CallInfo, spans: list[Span], outputs: list[Span], kernel: Kernel, root: int | None) -> bool:
+        if root is not None or kernel.summed_as not in (_DEVICE_SUMMABLE if self.device else self._model.summable):
+            return False
+        out = self.contiguous(outputs, copy=False)
+        out[:] = self.contiguous(spans)
+        self.link.start(call, self._model.all_reduce, self._tensor(out).view(kernel.summed_as), "sum")
+        kernel.finish_sum(out)
+        if len(outputs) > 1:
+            unpack(out, outputs)
+        return True
 
     def _parts(self, sizes: Sequence[int], outputs: Outputs, own: Span) -> list[Span]:
         """One span for each rank's bytes."""

@@ -16,11 +16,11 @@ class FrameRound:
     """Payloads that do not fit in the frame follow on the host's `path`."""
 
     def __init__(self, path: BackendPath) -> None:
-        self._path, self._link = path, path.link
+        self.path, self._link = path, path.link
         self._frame = Frame(path.size)
 
     def agree(self, call: CallInfo, key: bytes, payload: bytes, root: int | None) -> Sequence[Message] | None:
-        frame, path = self._frame, self._path
+        frame, path = self._frame, self.path
         frame.write(key, payload, path.rank, root)
         self._link.start(call, self._link.model.merge_frame, frame.tensor)
         agreed, overflowed = frame.verdict()

@@ -20,18 +20,22 @@ from compmodel.transport.health.monitor import PeerMonitor
 from compmodel.transport.health.status import CallInfo, Link, RankStatus
 from compmodel.transport.path import DataPath, Outputs, Step, aligned_part
 from compmodel.transport.shm import segment as segments
+from compmodel.transport.shm.load import LoadMeter
 from compmodel.transport.shm.segment import SLOT_HEADER_BYTES, STATUS_BYTES, Segment
 from compmodel.waiting import Deadline, wait
 from compmodel.wire.buffers.streams import Span, pack, unpack
 from compmodel.wire.messages import Message
 
-# The call's key, the payload's length and the step. A small payload follows in the same cache line.
-_HEADER = struct.Struct("<8sQQ")
+# The call's key, the payload's length, the step, and whether the rank is busy.
+# A small payload follows in the same cache line.
+_HEADER = struct.Struct("<8sQQ?")
 _HEADER_BYTES = _HEADER.size
 _write_header, _read_header = _HEADER.pack_into, _HEADER.unpack_from
 _NO_KEY = bytes(8)
 # Reading a semaphore takes about 40 ns. Falling asleep and being woken takes a thousand times that.
 _SPINS = 5000
+# On a busy host a peer may have no core, and spinning spends this rank's own time slice.
+_BUSY_SPINS = 200
 _SMALLEST_STEP = 64 * limits.KIB
 _STEPS_TO_OVERLAP = 8
 _SIGNALS = [int(number) for number in signal.valid_signals()]
@@ -42,34 +46,44 @@ class _Side(NamedTuple):
     slots: list[int]
     posts: list[Callable[[], None]]
     semaphore: Any
-    data: list[memoryview]
+    data: tuple[list[memoryview], list[memoryview]]
+    """Each rank's slot, and each rank's wide one."""
 
 
 class ShmLink(DataPath, Link):
-    """Rounds and steps in a segment that all the ranks have mapped. They share its slots, and count as one series."""
+    """Rounds and steps in a segment that all its ranks have mapped. They share its slots, and count as one series.
 
-    def __init__(self, monitor: PeerMonitor, segment: Segment, spin: bool) -> None:
-        self.rank, self.size = monitor.rank, len(monitor.ranks)
-        self._monitor, self._segment, self._memory = monitor, segment, segment.memory
+    `members` are their positions in the monitor's group. If they are only one host of it, the watchdog keeps the time.
+    """
+
+    def __init__(self, monitor: PeerMonitor, members: Sequence[int], segment: Segment, has_own_core: bool) -> None:
+        self.rank, self.size = members.index(monitor.rank), len(members)
+        self._monitor, self._members, self._segment, self._memory = monitor, members, segment, segment.memory
+        self._peers = [peer for peer in range(self.size) if peer != self.rank]
         self._capacity = segment.slot_bytes
-        self._stripe = aligned_part(segment.slot_bytes, self.size)
-        self._spins = range(_SPINS if spin else 1)
+        self._meter = LoadMeter() if has_own_core else None
+        self._is_busy = not has_own_core
+        """What this rank says of itself in each round."""
+        self._is_wide = False
+        """Whether any rank said so in the last round, so that all take long steps."""
+        self._spins = range(_SPINS if has_own_core else 1)
         self._sides = [self._side(0), self._side(1)]
         self.step = 0
         monitor.links.insert(0, self)  # Its status is the quickest to post.
 
     def _side(self, side: int) -> _Side:
-        slots = [self._segment.slot_at(rank, side) for rank in range(self.size)]
-        semaphores = self._segment.semaphores[side::2]
+        segment, ranks = self._segment, range(self.size)
+        slots, semaphores = [segment.slot_at(rank, side) for rank in ranks], segment.semaphores[side::2]
         data = [memoryview(self._memory)[at + SLOT_HEADER_BYTES :][: self._capacity] for at in slots]
-        posts = [semaphores[peer].release for peer in self._monitor.peers]
-        return _Side(slots[self.rank], slots, posts, semaphores[self.rank], data)
+        wide = [segment.wide_slot(rank, side) for rank in ranks] if segment.wide else data
+        posts = [semaphores[peer].release for peer in self._peers]
+        return _Side(slots[self.rank], slots, posts, semaphores[self.rank], (data, wide))
 
     def agree(self, call: CallInfo, key: bytes, payload: bytes, root: int | None) -> list[Message] | None:
         self.step = step = self.step + 1
         mine, slots, posts, semaphore, _ = self._sides[step & 1]
         memory, capacity, length = self._memory, self._capacity, len(payload)
-        _write_header(memory, mine, key, length, step)
+        _write_header(memory, mine, key, length, step, is_wide := self._is_busy)
         if 0 < length <= capacity:
             memory[mine + _HEADER_BYTES : mine + _HEADER_BYTES + length] = payload
         for post in posts:
@@ -82,12 +96,15 @@ class ShmLink(DataPath, Link):
             if slot == mine:
                 payloads.append(payload)
                 continue
-            their_key, length, _ = _read_header(memory, slot)
+            their_key, length, _, is_busy = _read_header(memory, slot)
             if their_key != key:
                 return None
+            if is_busy:
+                is_wide = True
             if length > capacity:
                 overflowed, length = True, 0
             payloads.append(memory[slot + _HEADER_BYTES : slot + _HEADER_BYTES + length] if length else b"")
+        self._is_wide = is_wide
         if overflowed:
             lengths = [_read_header(memory, slot)[1] for slot in slots]
             payloads = algorithms.all_gather_payloads(self, call, payload, lengths)
@@ -97,37 +114,47 @@ class ShmLink(DataPath, Link):
         return min(limits.INLINE_BYTES, self._capacity)
 
     def all_gather_bytes(self, senders: int, total: int) -> int:
+        if self._is_wide:
+            return len(self._sides[0].data[True][0])
         # Several steps even for a mid-sized value, so that copying out overlaps with copying in.
         return min(self._capacity, max(_SMALLEST_STEP, aligned_part(total, _STEPS_TO_OVERLAP)))
 
     def all_to_all_bytes(self) -> int:
-        return self._stripe
+        return aligned_part(len(self._sides[0].data[self._is_wide][0]), self.size)
 
     def all_gather(self, call: CallInfo, spans: Sequence[Span], sizes: Sequence[int], outputs: Outputs) -> Step:
-        return partial(self._complete, call, self._publish([spans]), 0, sizes, outputs)
+        return partial(self._complete, call, self._publish([spans], 0), 0, sizes, outputs)
 
     def all_to_all(
         self, call: CallInfo, inputs: Sequence[Sequence[Span]], sizes: Sequence[int], outputs: Outputs, width: int
     ) -> Step:
-        return partial(self._complete, call, self._publish(inputs), self.rank * self._stripe, sizes, outputs)
+        return partial(
+            self._complete,
+            call,
+            self._publish(inputs, self.all_to_all_bytes()),
+            self.rank * self.all_to_all_bytes(),
+            sizes,
+            outputs,
+        )
 
-    def _publish(self, stripes: Sequence[Sequence[Span]]) -> _Side:
+    def _publish(self, stripes: Sequence[Sequence[Span]], width: int) -> _Side:
         self.step += 1
         side = self._sides[self.step & 1]
-        _write_header(self._memory, side.mine, _NO_KEY, 0, self.step)
+        _write_header(self._memory, side.mine, _NO_KEY, 0, self.step, False)
         for index, spans in enumerate(stripes):
-            pack(spans, side.data[self.rank], index * self._stripe)
+            pack(spans, side.data[self._is_wide][self.rank], index * width)
         for post in side.posts:
             post()
         return side
 
     def _complete(self, call: CallInfo, side: _Side, start: int, sizes: Sequence[int], outputs: Outputs) -> list[Span]:
         self._await_peers(call, side.posts, side.semaphore)
+        slots = side.data[self._is_wide]
         if outputs is None:
-            return [data[start : start + size] for data, size in zip(side.data, sizes, strict=True)]
-        for peer in self._monitor.peers:
+            return [data[start : start + size] for data, size in zip(slots, sizes, strict=True)]
+        for peer in self._peers:
             if sizes[peer]:
-                unpack(side.data[peer][start:], outputs[peer])
+                unpack(slots[peer][start:], outputs[peer])
         return []
 
     def _await_peers(self, call: CallInfo, peers: Sequence[object], semaphore: Any) -> None:
@@ -140,12 +167,16 @@ class ShmLink(DataPath, Link):
                 self._sleep_on(call, semaphore)
 
     def _sleep_on(self, call: CallInfo, semaphore: Any) -> None:
-        deadline = Deadline(call.timeout)
+        if self._meter:
+            self._is_busy = self._meter.is_busy()
+            self._spins = range(_BUSY_SPINS if self._is_busy else _SPINS)
+        deadline, monitor = Deadline(call.timeout), self._monitor
 
         def check() -> None:
-            error = self._monitor.failure or self._monitor.check(
-                self, deadline, call.queued_at or threading.get_ident()
-            )
+            if self.size == len(monitor.ranks):
+                error = monitor.failure or monitor.check(self, deadline, call.queued_at or threading.get_ident())
+            else:
+                error = monitor.failure or monitor.diagnose(self.step, self.statuses(is_urgent=False), [])
             if error and not semaphore.value:
                 raise error
 
@@ -153,7 +184,7 @@ class ShmLink(DataPath, Link):
             wait(partial(_acquire, semaphore, min(limits.CHECK_SECONDS, call.timeout)), check, pause=0)
         except BaseException:
             # A peer that comes late must not complete a call that this rank has given up.
-            _write_header(self._memory, self._sides[self.step & 1].mine, _NO_KEY, 0, self.step)
+            _write_header(self._memory, self._sides[self.step & 1].mine, _NO_KEY, 0, self.step, False)
             raise
 
     def post(self, status: RankStatus) -> None:
@@ -162,11 +193,11 @@ class ShmLink(DataPath, Link):
 
     def statuses(self, is_urgent: bool) -> dict[int, RankStatus]:
         statuses = {}
-        for peer in self._monitor.peers:
+        for peer in self._peers:
             start = self._segment.status_at(peer)
             posted = RankStatus.unpack(self._memory[start : self._memory.find(b"\0", start)])
             step = max(_read_header(self._memory, side.slots[peer])[2] for side in self._sides)
-            statuses[peer] = posted or RankStatus(step)
+            statuses[self._members[peer]] = posted or RankStatus(step)
         return statuses
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """The named objects behind the shared-memory transport: one segment, and two semaphores for each rank.
 
-The segment holds a token, then for each rank a status and two slots.
+The segment holds a token, then for each rank a status and two slots. Two wide slots for each rank, which only a busy
+host uses, lie in a file in memory that /dev/shm does not bound. Its pages exist once they are written.
 """
 
 import contextlib
@@ -47,6 +48,10 @@ class Segment:
         self.slot_bytes = limits.SLOT_BYTES
         self.semaphores: list[Any] = []
         self.memory: mmap.mmap
+        self.wide: mmap.mmap | None = None
+        self.wide_bytes = limits.WIDE_SLOT_BYTES
+        self._wide_file: int | None = None
+        self._size = size
 
     def open(self, create: bool) -> str | None:
         """Create or attach. Returns what went wrong, if anything did."""
@@ -66,8 +71,27 @@ class Segment:
             self.memory[: len(self._token)] = self._token
         return None if self.memory[: len(self._token)] == self._token else "/dev/shm is not shared"
 
+    def create_wide(self) -> str | None:
+        """Make the wide slots, and return the path by which this user's other processes can open them."""
+        with contextlib.suppress(AttributeError, OSError):
+            self._wide_file = os.memfd_create("compmodel")
+            os.fchmod(self._wide_file, 0o600)
+            os.ftruncate(self._wide_file, _TOKEN_BYTES + 2 * self._size * self.wide_bytes)
+            os.write(self._wide_file, self._token)
+            return f"/proc/{os.getpid()}/fd/{self._wide_file}"
+        return None
+
+    def open_wide(self, path: str | None) -> bool:
+        """Map the wide slots, and say whether that worked."""
+        with contextlib.suppress(OSError, TypeError, ValueError), open(path, "r+b", buffering=0) as file:  # type: ignore[arg-type]
+            if file.read(len(self._token)) == self._token:
+                self.wide = mmap.mmap(file.fileno(), 0)
+        return self.wide is not None
+
     def unlink(self) -> None:
         """Remove the names, so that nothing stays behind however the ranks end."""
+        if self._wide_file is not None:
+            os.close(self._wide_file)
         with contextlib.suppress(OSError, posix_ipc.Error):
             posix_ipc.unlink_shared_memory(self._name)
         for name in self._semaphore_names:
@@ -79,6 +103,7 @@ class Segment:
         while self.semaphores:
             self.semaphores.pop().close()
         vars(self).pop("memory", None)
+        self.wide = None
 
     def status_at(self, rank: int) -> int:
         """The offset of a rank's status."""
@@ -87,3 +112,8 @@ class Segment:
     def slot_at(self, rank: int, side: int) -> int:
         """The offset of the header of one of a rank's two slots."""
         return self.status_at(rank) + STATUS_BYTES + side * (SLOT_HEADER_BYTES + self.slot_bytes)
+
+    def wide_slot(self, rank: int, side: int) -> memoryview:
+        """One of a rank's two wide slots."""
+        assert self.wide is not None
+        return memoryview(self.wide)[_TOKEN_BYTES + (2 * rank + side) * self.wide_bytes :][: self.wide_bytes]

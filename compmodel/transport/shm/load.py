@@ -1,0 +1,60 @@
+"""Tells whether a rank has a core to itself. Spinning and short steps pay only if it does."""
+
+import contextlib
+import math
+import os
+import time
+from pathlib import Path
+
+# Linux gives a thread that shares its core a few milliseconds at a time. One that does not is preempted rarely.
+_BUSY_PREEMPTIONS_A_SECOND = 50
+_WINDOW_CPU_SECONDS = 0.02
+# Windows without preemptions after which the host counts as idle again. A rank that sleeps is seldom preempted.
+_CALM_WINDOWS = 3
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, as a mask."""
+    return sum(1 << core for core in os.sched_getaffinity(0))
+
+
+def cpu_quota() -> float:
+    """How many cores' worth of time this process's control groups allow it, which its affinity does not show."""
+    quota = math.inf
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path("/sys/fs/cgroup", controllers, path.lstrip("/"))
+                quota = min(quota, *map(_quota_of, (own, *own.parents)))
+    return quota
+
+
+def _quota_of(folder: Path) -> float:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # Versions 2 and 1.
+        with contextlib.suppress(OSError, ValueError):
+            allowed, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+            return allowed / period if allowed > 0 else math.inf
+    return math.inf
+
+
+class LoadMeter:
+    """Counts how often the kernel takes the core away from the thread that asks."""
+
+    def __init__(self) -> None:
+        self._start = self._reading()
+        self._calm_windows = _CALM_WINDOWS
+
+    def is_busy(self) -> bool:
+        """Whether other work has lately competed for this rank's core."""
+        if not 0 <= (spent := time.thread_time() - self._start[0]) < _WINDOW_CPU_SECONDS:
+            preemptions, self._start = self._start[1], self._reading()
+            is_calm = spent < 0 or self._start[1] - preemptions <= max(spent * _BUSY_PREEMPTIONS_A_SECOND, 1)
+            self._calm_windows = self._calm_windows + 1 if is_calm else 0
+        return self._calm_windows < _CALM_WINDOWS
+
+    @staticmethod
+    def _reading() -> tuple[float, int]:
+        import resource  # It has no Windows build.
+
+        return time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
