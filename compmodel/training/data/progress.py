@@ -1,62 +1,140 @@
-"""Where a data loader stands, so that it can be resumed."""
+"""Where a loader stands, when its passes may be peeked at, left early or nested."""
 
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+
+from compmodel.training.data.state import Position
+
+# A program that takes every batch by `next(iter(loader))` must not get the same one for ever. So only this many peeks
+# in a row are undone: one where moving on skips no sample, and more where it would skip the rest of a loaded epoch.
+_PEEKS_AT_START, _PEEKS_IN_MID_EPOCH = 1, 16
 
 
-@dataclass
-class Position:
-    """A place in the run. All ranks count the same steps, so one rank's position serves for all."""
+@dataclass(eq=False)
+class Pass:
+    """One iterator's way through an epoch."""
 
-    seed: int
-    epoch: int = 0
-    step: int = 0
-    order: list[Any] | None = None
-    """What the user's sampler drew for this epoch, which it might not draw again."""
+    start: Position
+    in_loop: bool
+    """Whether a `for` statement drives it. If it is still open, the program is then inside that loop."""
+    generation: int
+    batches: int = 0
+    loss_weight: float = 1.0
+    locate: Callable[[], Position] | None = None
+    """Works out the position after the latest batch, which most steps never need."""
+    is_open: bool = True
+    is_exhausted: bool = False
+    is_interrupted: bool = False
+    """Whether another pass has begun since its latest batch."""
+
+    @property
+    def position(self) -> Position:
+        """The position after the latest batch."""
+        return self.locate() if self.locate else self.start
+
+    @property
+    def is_peek(self) -> bool:
+        """Whether the program has only looked at the first batch."""
+        return self.batches <= 1 and not self.is_exhausted and not (self.is_open and self.in_loop)
 
 
 class Progress:
-    """Follows the batches from the sampler, which workers keep ahead, to the training loop."""
+    """Follows the passes over one loader."""
 
-    def __init__(self, seed: int) -> None:
-        self.upcoming = Position(seed)
+    def __init__(self, start: Position) -> None:
+        self._upcoming = start
+        self._is_chosen = False
+        """Whether the program chose `_upcoming` after the latest pass began."""
+        self._passes: list[Pass] = []
+        """The latest pass comes last, after those that it is nested in."""
+        self._peeks = 0
+        self._generation = 0
+        """Counts loaded states. An iterator from before one no longer moves the position."""
+        self._loss_weight = 1.0
+
+    @property
+    def position(self) -> Position:
+        """The position after the latest batch."""
+        current = self._current()
+        return current.position if current and (current.is_open or not self._is_chosen) else self._upcoming
+
+    @property
+    def upcoming(self) -> Position:
         """Where the next pass starts."""
-        self.loss_weight = 1.0
-        self._current: Position | None = None
-        self._in_flight: deque[tuple[float, bool]] = deque()
+        peek = self._peek()
+        return peek.start if peek else self._upcoming
 
-    def begin(self, position: Position) -> None:
-        """A pass starts at `position`."""
-        self._current, self.upcoming = position, Position(position.seed, position.epoch + 1)
-        self._in_flight.clear()
+    @property
+    def epoch(self) -> int:
+        """The epoch of the running pass, or else of the next one."""
+        current = self._current()
+        return (current.start if current and current.is_open else self.upcoming).epoch
 
-    def issue(self, loss_weight: float, is_last: bool) -> None:
-        """A batch is on its way."""
-        self._in_flight.append((loss_weight, is_last))
+    @property
+    def loss_weight(self) -> float:
+        """That of the latest batch."""
+        current = self._current()
+        return current.loss_weight if current and current.batches else self._loss_weight
 
-    def deliver(self) -> None:
-        """The loop has been given the next batch."""
-        if self._in_flight:
-            self.loss_weight, is_last = self._in_flight.popleft()
-            if is_last:
-                self._current = None
-            elif self._current:
-                self._current.step += 1
+    def begin(self, start: Position, in_loop: bool) -> Pass:
+        """Count a pass that the ranks have agreed to start at `start`."""
+        self._peeks = self._peeks + 1 if self._passes and self._passes[-1].is_peek else 0
+        # An iterator that `next` drives may only have been left lying about. It outlasts one other pass at most.
+        self._passes = [
+            outer
+            for outer in self._passes
+            if outer.is_open and (outer.in_loop or not (outer.is_peek or outer.is_interrupted))
+        ]
+        for outer in self._passes:
+            outer.is_interrupted = True
+        self._passes.append(Pass(start, in_loop, self._generation))
+        self._upcoming, self._is_chosen = start.start_of(start.epoch + 1), False
+        return self._passes[-1]
+
+    def deliver(self, current: Pass, loss_weight: float, locate: Callable[[], Position]) -> None:
+        """The loop has been given a batch."""
+        current.batches += 1
+        current.locate = locate
+        current.loss_weight = self._loss_weight = loss_weight
+        self._return_to(current)
+
+    def finish(self, current: Pass) -> None:
+        """A pass has no batch left."""
+        current.is_open, current.is_exhausted = False, True
+        current.start, current.locate = current.start.start_of(current.start.epoch + 1), None
+        self._return_to(current)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that of `epoch`. A loaded place within that epoch is kept."""
-        self._current = None
-        if epoch != self.upcoming.epoch:
-            self.upcoming = Position(self.upcoming.seed, epoch)
+        """Make the next pass that of `epoch`. A loaded position within that epoch is kept."""
+        upcoming = self.upcoming
+        self._upcoming = upcoming if upcoming.epoch == epoch else upcoming.start_of(epoch)
+        self._is_chosen = True
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position of the first batch that the loop has not been given."""
-        return dict(vars(self._current or self.upcoming))
+    def load(self, position: Position) -> None:
+        """Make the next pass start at `position`."""
+        self._upcoming, self._is_chosen, self._passes = position, True, []
+        self._generation += 1
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass start at a saved position."""
-        if not isinstance(state, Mapping) or set(state) != set(vars(self.upcoming)):
-            raise ValueError("this is not the state of a compmodel loader. Pass what loader.state_dict() returned.")
-        self._current, self.upcoming = None, Position(**state)
+    def _return_to(self, current: Pass) -> None:
+        if current.generation != self._generation:
+            return
+        following = current.start.epoch + (not current.is_exhausted)
+        if not self._passes or self._passes[-1] is not current:
+            # The passes since its last batch were nested in it, and do not count as epochs.
+            outer = self._passes[: self._passes.index(current)] if current in self._passes else []
+            self._passes, current.is_interrupted = [*outer, current], False
+            if not self._is_chosen:
+                self._upcoming = current.start.start_of(following)
+        if self._is_chosen and self._upcoming.epoch == following - 1:
+            # Frameworks fetch a first batch, and only then announce its epoch.
+            self._upcoming, self._is_chosen = current.start.start_of(following), False
+
+    def _current(self) -> Pass | None:
+        """The innermost pass that is open, or else the outermost."""
+        return next((one for one in reversed(self._passes) if one.is_open), self._passes[0] if self._passes else None)
+
+    def _peek(self) -> Pass | None:
+        """The latest pass, if the next one is to start where it did."""
+        if self._is_chosen or not self._passes or not (latest := self._passes[-1]).is_peek:
+            return None
+        return latest if self._peeks < (_PEEKS_IN_MID_EPOCH if latest.start.is_mid_epoch else _PEEKS_AT_START) else None

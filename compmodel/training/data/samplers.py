@@ -1,228 +1,113 @@
-"""Which samples of a map-style dataset each rank reads, in which step."""
+"""Drawing an epoch's order from the user's sampler."""
 
 import itertools
-import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
-from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+import numpy as np
+import numpy.typing as npt
 
-from compmodel.api import broadcast
-from compmodel.reporting import name_type
-from compmodel.runtime.getters import get_rank, get_world_size
-from compmodel.training.data.progress import Position, Progress
-from compmodel.training.data.shares import block, dealt, evened, step_sizes
+from compmodel.training.data.reproducibility import PrivateRandomness
+from compmodel.training.data.source import length_of
+from compmodel.training.data.state import Draw
 
-
-class RankSampler(DistributedSampler[Any]):
-    """This rank's contiguous block of a fixed order. Subclasses choose other orders.
-
-    It is a `DistributedSampler` so that frameworks neither split it again nor miss its `set_epoch`.
-    """
-
-    in_lockstep = False
-    """Whether all ranks must get the same number of batches, even if a few samples are left out for that."""
-
-    def __init__(self, source: Any, batch_size: int, drop_last: bool, progress: Progress) -> None:
-        if not hasattr(source, "__len__"):
-            raise TypeError(
-                f"a {name_type(type(source))} has no length, so it cannot be divided among the ranks. Give it __len__."
-            )
-        self.source, self.batch_size, self.drop_last, self.progress = source, batch_size, drop_last, progress
-        self.rank, self.num_replicas, self.shuffle = get_rank(), get_world_size(), self.in_lockstep
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(self.batches())
-
-    def __len__(self) -> int:
-        return len(block(sum(self._sizes()), self.rank, self.num_replicas))
-
-    def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that of `epoch`. Without this, epochs count by themselves."""
-        self.progress.set_epoch(epoch)
-
-    def count_batches(self) -> int:
-        """The number of batches that this rank gets in an epoch."""
-        return len(self._steps(self._sizes()))
-
-    def batches(self) -> Iterator[list[Any]]:
-        """This rank's batches in the next pass. Nothing happens until the first is asked for."""
-        position = self._start()
-        self.progress.begin(position)
-        sizes = self._sizes_at(position)
-        samples, steps = iter(self._samples(position, sum(sizes))), self._steps(sizes)
-        first = position.step
-        for step, (own, size) in enumerate(steps):
-            batch = list(itertools.islice(samples, own))
-            if step >= first:
-                self.progress.issue(own * self.num_replicas / size, step == len(steps) - 1)
-                yield batch
-
-    def _steps(self, sizes: Sequence[int]) -> list[tuple[int, int]]:
-        """For each step that this rank has a part in, the size of that part and of the whole."""
-        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        steps = [(len(dealt(start, stop, self.rank, self.num_replicas)), stop - start) for start, stop in bounds]
-        return [step for step in steps if step[0]]
-
-    def _length(self) -> int:
-        return len(self.source)
-
-    def _sizes(self) -> list[int]:
-        return step_sizes(
-            self._length(), self.batch_size, self.num_replicas, drop_last=self.drop_last, in_lockstep=self.in_lockstep
-        )
-
-    def _sizes_at(self, position: Position) -> list[int]:
-        return self._sizes()
-
-    def _start(self) -> Position:
-        return self.progress.upcoming
-
-    def _samples(self, position: Position, total: int) -> Sequence[Any]:
-        """This rank's samples among the epoch's first `total`."""
-        part = block(total, self.rank, self.num_replicas)
-        return list(itertools.islice(self.source, part.start, part.stop))
-
-
-class ShuffledSampler(RankSampler):
-    """A new permutation each epoch, dealt out so that each step holds the samples that one process would read."""
-
-    in_lockstep = True
-
-    def _start(self) -> Position:
-        """Rank 0's position, since ranks with different seeds or epochs would read some samples twice."""
-        if 0 < self._length() < self.num_replicas:
-            warnings.warn(
-                f"{self._length()} samples are too few to give each of {self.num_replicas} ranks one, so this shuffled "
-                "loader is empty. Use fewer ranks, or shuffle=False.",
-                stacklevel=2,
-            )
-        return self._shared(self.progress.upcoming)
-
-    def _shared(self, position: Position) -> Position:
-        tag = f"new epoch of {self._length()} samples in batches of {self.batch_size}"
-        return broadcast(position, 0, tag=tag)
-
-    def _samples(self, position: Position, total: int) -> Sequence[Any]:
-        generator = torch.Generator().manual_seed(position.seed + position.epoch)
-        order = torch.randperm(self._length(), generator=generator, device="cpu")
-        return order[self.rank : total : self.num_replicas].tolist()
-
-
-class DrawnSampler(ShuffledSampler):
-    """The order that the user's sampler draws on rank 0. It may be random in any way, since it is drawn only once."""
-
-    def _shared(self, position: Position) -> Position:
-        if self.rank == 0 and position.order is None:
-            if hasattr(self.source, "set_epoch"):
-                self.source.set_epoch(position.epoch)
-            # torch's samplers then follow the loader's state, and rank 0 uses up no more random numbers than the rest.
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(position.seed + position.epoch)
-                position = replace(position, order=self._draw())
-        return super()._shared(position)
-
-    def _draw(self) -> list[Any]:
-        return list(map(_plain, itertools.islice(self.source, len(self.source))))
-
-    def _sizes_at(self, position: Position) -> list[int]:
-        drawn = len(position.order or ())
-        return step_sizes(drawn, self.batch_size, self.num_replicas, drop_last=self.drop_last, in_lockstep=True)
-
-    def _samples(self, position: Position, total: int) -> Sequence[Any]:
-        return (position.order or [])[self.rank : total : self.num_replicas]
-
-
-class DrawnBatchSampler(DrawnSampler):
-    """The batches that the user's batch sampler draws on rank 0, each divided among the ranks."""
-
-    def __len__(self) -> int:
-        raise TypeError("only the batch sampler knows how many samples an epoch has. len(loader) counts its batches.")
-
-    def count_batches(self) -> int:
-        return len(self.source)
-
-    def _start(self) -> Position:
-        return self._shared(self.progress.upcoming)
-
-    def _draw(self) -> list[Any]:
-        return [list(map(_plain, batch)) for batch in super()._draw()]
-
-    def _sizes_at(self, position: Position) -> list[int]:
-        sizes = evened([len(batch) for batch in position.order or ()], self.num_replicas)
-        if sizes and min(sizes) < self.num_replicas:
-            raise ValueError(
-                f"batch_sampler made a batch of {min(sizes)}, too few to give each of {self.num_replicas} ranks a "
-                "sample. Its batches are global ones: make them larger."
-            )
-        return sizes
-
-    def _samples(self, position: Position, total: int) -> Sequence[Any]:
-        return list(itertools.chain.from_iterable(position.order or ()))[self.rank :: self.num_replicas]
-
-
-class PresplitSampler(RankSampler):
-    """The user's `DistributedSampler`, or one like it, which has chosen this rank's samples already."""
-
-    def __init__(self, source: Any, batch_size: int, drop_last: bool, progress: Progress) -> None:
-        super().__init__(source, batch_size, drop_last, progress)
-        if (source.rank, source.num_replicas) != (self.rank, self.num_replicas):
-            raise ValueError(
-                f"this sampler is for rank {source.rank} of {source.num_replicas}, but this is rank "
-                f"{self.rank} of {self.num_replicas}. Leave it out: auto_dataloader divides the samples itself."
-            )
-        if type(source) is DistributedSampler and (padding := self._length() - len(source.dataset)) > 0:  # type: ignore[arg-type]
-            warnings.warn(
-                f"this DistributedSampler repeats {padding} samples in each epoch. "
-                f"Leave it out, and pass shuffle={source.shuffle}, to read each sample once.",
-                stacklevel=3,
-            )
-        self._epoch_last_set = 0
-
-    def _length(self) -> int:
-        return len(self.source) * self.num_replicas
-
-    def _start(self) -> Position:
-        if (epoch := getattr(self.source, "epoch", self._epoch_last_set)) != self._epoch_last_set:
-            self.set_epoch(epoch)  # The program calls the sampler's `set_epoch` itself.
-        if hasattr(self.source, "set_epoch"):
-            self._epoch_last_set = self.progress.upcoming.epoch
-            self.source.set_epoch(self._epoch_last_set)
-        return self.progress.upcoming
-
-    def _samples(self, position: Position, total: int) -> Sequence[Any]:
-        return list(self.source)
-
-
-def _plain(index: Any) -> Any:
-    """Samplers often yield tensors or numpy scalars, which are slow to send and which `torch.load` may refuse."""
-    return index.tolist() if hasattr(index, "tolist") else index
+# How many indices past its `__len__` a sampler is followed at a time. It may never end.
+_SEGMENT = 1 << 18
+# A length beyond this stands for an endless sampler.
+_LONGEST = 1 << 31
+_PACKED_AT_ONCE = 1 << 14
 
 
 def is_presplit(sampler: Any) -> bool:
-    """Whether a sampler is one rank's. Those that do not derive from `DistributedSampler` still use its names."""
-    return hasattr(sampler, "rank") and hasattr(sampler, "num_replicas")
+    """Whether a sampler is one rank's, by the names that torch or Accelerate give the rank and the number of ranks."""
+    names = (("rank", "num_replicas"), ("process_index", "num_processes"))
+    return any(hasattr(sampler, rank) and hasattr(sampler, size) for rank, size in names)
 
 
-def kind_for(sampler: Any) -> type[RankSampler]:
-    """The class that divides a user's sampler among the ranks."""
-    if is_presplit(sampler):
-        return PresplitSampler
-    return RankSampler if isinstance(sampler, SequentialSampler | Sequence) else DrawnSampler
+def set_epoch(sampler: Any, epoch: int) -> None:
+    """Tell a sampler, a batch sampler or a stream the epoch, if it wants to know."""
+    for target in (sampler, getattr(sampler, "sampler", None)):
+        if hasattr(target, "set_epoch"):
+            target.set_epoch(epoch)
+            return
 
 
-class RankBatches(BatchSampler):
-    """A `RankSampler` in the form that `DataLoader` takes."""
+class Drawer:
+    """One epoch of a sampler. Its `__len__` is only a hint of how much to draw at first."""
 
-    sampler: RankSampler
+    def __init__(self, sampler: Any, is_batched: bool, seed: int, epoch: int) -> None:
+        self._sampler, self._is_batched, self._epoch = sampler, is_batched, epoch
+        self._randomness = PrivateRandomness(seed + epoch)
+        self._items: Iterator[Any] | None = None
+        self._taken, self._has_ended = 0, False
 
-    def __init__(self, sampler: RankSampler) -> None:
-        super().__init__(sampler, -(-sampler.batch_size // sampler.num_replicas), sampler.drop_last)
+    def draw(self, previous: Draw | None = None, done: int = 0) -> Draw:
+        """The whole epoch or, if that is far longer than announced, the next segment of it.
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        return self.sampler.batches()
+        A later segment starts with what is left of the `previous` one after its first `done` indices.
+        """
+        with self._randomness:
+            announced = 0
+            if self._items is None:
+                set_epoch(self._sampler, self._epoch)
+                announced = 0 if previous else length_of(self._sampler) or 0
+                self._items = iter(self._sampler)
+            if previous and self._taken < previous.taken:
+                self._catch_up(self._items, previous)
+            sizes = array("q")
+            indices = pack(self._take(self._items, announced * (announced < _LONGEST), sizes))
+        taken = self._taken * (not self._has_ended)
+        if previous:
+            indices = np.concatenate([previous.indices[done:], indices])
+            sizes[:0] = array("q", [] if previous.sizes is None else sizes_after(previous.sizes, done))
+        return Draw(indices, pack(sizes) if self._is_batched else None, taken)
 
-    def __len__(self) -> int:
-        return self.sampler.count_batches()
+    def _take(self, items: Iterator[Any], announced: int, sizes: "array[int]") -> Iterator[Any]:
+        beyond = 0
+        for item in items:
+            self._taken += 1
+            count = 1
+            if self._is_batched:
+                batch = item.tolist() if hasattr(item, "tolist") else list(item)
+                if count := len(batch):
+                    sizes.append(count)
+                yield from batch
+            else:
+                yield item
+            if self._taken > announced and (beyond := beyond + count) >= _SEGMENT:
+                return
+        self._has_ended = True
+
+    def _catch_up(self, items: Iterator[Any], previous: Draw) -> None:
+        """After a checkpoint: draw again what the saved run had drawn."""
+        compared = min(previous.taken, len(previous.indices if previous.sizes is None else previous.sizes) - 1, 64)
+        latest = list(itertools.islice(items, previous.taken - compared, previous.taken))
+        again = pack(itertools.chain.from_iterable(latest) if self._is_batched else latest).tolist()
+        if len(latest) < compared or again != previous.indices[len(previous.indices) - len(again) :].tolist():
+            raise ValueError(
+                "this sampler does not draw again what it drew before the checkpoint, so the rest of the epoch is not "
+                "known. Give it a right __len__, or make its order follow from set_epoch or torch's global generator."
+            )
+        self._taken = previous.taken
+
+
+def pack(indices: Iterable[Any]) -> npt.NDArray[Any]:
+    """Indices as an array: of the smallest integers that hold them, or else of objects."""
+    blocks, items = [np.empty(0, np.uint8)], iter(indices)
+    while some := list(itertools.islice(items, _PACKED_AT_ONCE)):
+        try:
+            numbers = np.frombuffer(array("q", some), np.int64)
+            is_small = numbers.min() >= 0 and numbers.max() < 1 << 32
+            blocks.append(numbers.astype(np.min_scalar_type(numbers.max())) if is_small else numbers)
+        except (OverflowError, TypeError):
+            plain = (index.tolist() if hasattr(index, "tolist") else index for index in some)
+            blocks.append(np.fromiter(plain, object, len(some)))
+    return np.concatenate(blocks)
+
+
+def sizes_after(sizes: npt.NDArray[Any], done: int) -> Sequence[int]:
+    """The lengths of the batches, or parts of one, that follow the first `done` indices."""
+    ends = np.cumsum(sizes, dtype=np.int64)
+    left: list[int] = np.diff(ends[ends > done], prepend=done).tolist()
+    return left

@@ -2,73 +2,27 @@
 
 import itertools
 import random
+import time
 import warnings
 from collections import deque
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from loader_kinds import PRESPLIT, SHARED, SizedStream, Stream, Unsized, epoch, flat, make, steps
 from support import BACKEND
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
-    IterableDataset,
     RandomSampler,
     SubsetRandomSampler,
     TensorDataset,
     WeightedRandomSampler,
-    get_worker_info,
 )
 
 import compmodel as cm
-from compmodel.training.data.shares import block, dealt, most_evened, step_sizes
 
 expects_warnings = pytest.mark.skipif(BACKEND == "xla", reason="threads cannot each catch their own warnings")
-
-
-class Stream(IterableDataset):
-    def __init__(self, length, shuffles=False):
-        self.length, self.shuffles = length, shuffles
-
-    def __iter__(self):
-        samples = random.SystemRandom().sample(range(self.length), self.length) if self.shuffles else range(self.length)
-        worker = get_worker_info()
-        return iter(samples[worker.id :: worker.num_workers] if worker else samples)
-
-
-class SizedStream(Stream):
-    def __len__(self):
-        return self.length
-
-
-def epoch(loader):
-    return [batch.tolist() for batch in loader]
-
-
-def flat(batches):
-    return list(itertools.chain.from_iterable(batches))
-
-
-def steps(loader):
-    """One epoch, as the sorted samples of each step over all ranks."""
-    return [sorted(flat(parts)) for parts in itertools.zip_longest(*cm.all_gather(epoch(loader)), fillvalue=[])]
-
-
-@given(length=st.integers(0, 200), ranks=st.integers(1, 9), spare=st.integers(0, 12), in_lockstep=st.booleans())
-def test_the_plan_of_an_epoch(length, ranks, spare, in_lockstep):
-    batch_size = ranks + spare
-    count = -(-length // batch_size)
-    sizes = step_sizes(length, batch_size, ranks, drop_last=False, in_lockstep=in_lockstep)
-    if length >= ranks * count:
-        assert (sum(sizes), len(sizes)) == (length, count)
-        assert all(ranks <= size <= batch_size for size in sizes)
-        assert sum(size != batch_size for size in sizes) <= 1 + most_evened(batch_size, ranks)
-    else:
-        assert sizes == [batch_size] * (count - 1) + [length % batch_size] * (not in_lockstep)
-    assert flat(block(length, rank, ranks) for rank in range(ranks)) == list(range(length))
-    assert all(len(dealt(0, length, rank, ranks)) == len(block(length, rank, ranks)) for rank in range(ranks))
 
 
 @pytest.mark.skipif(BACKEND != "gloo", reason="one pool of four ranks is enough")
@@ -80,7 +34,8 @@ def test_101_samples_on_4_ranks_are_each_counted_once_in_order():
     assert cm.spawn("gloo", evaluate, nproc_per_node=4) == [(6, list(range(101)))] * 4
 
 
-def test_every_length_and_batch_size(trio):
+@pytest.mark.parametrize("even_batches", [True, False])
+def test_every_length_and_batch_size(trio, even_batches):
     def check():
         warnings.filterwarnings("ignore", ".*too few to give each")
         for length, batch_size in itertools.product(range(18), (3, 4, 7)):
@@ -88,17 +43,44 @@ def test_every_length_and_batch_size(trio):
             is_enough = length >= 3 * count
             for kind in ("block", "shuffled", "stream"):
                 dataset = SizedStream(length) if kind == "stream" else everything
-                loader = cm.auto_dataloader(dataset, batch_size, shuffle=kind == "shuffled")
+                loader = cm.auto_dataloader(dataset, batch_size, shuffle=kind == "shuffled", even_batches=even_batches)
                 batches = epoch(loader)
                 counts, seen = cm.all_gather(len(batches)), cm.all_gather_cat(flat(batches))
                 assert len(loader) == len(batches) and all(batches) and len(loader.dataset) == length
-                if kind == "shuffled" and not is_enough:
-                    assert counts == [count - 1] * 3 and len(set(seen)) == len(seen) == (count - 1) * batch_size
-                else:
-                    assert (seen if kind == "block" else sorted(seen)) == everything
-                    assert (max(counts), min(counts)) == (count, count - (not is_enough))
+                if kind == "shuffled" and even_batches and length < 3:
+                    assert counts == [0] * 3
+                    continue
+                assert (seen if kind == "block" else sorted(seen)) == everything
+                is_merged = even_batches and not is_enough and length > 3
+                assert (max(counts), min(counts)) == (count - is_merged, count - (not is_enough))
+                assert all(len(batch) <= loader.batch_size + is_merged for batch in batches)
                 assert kind != "block" or flat(batches) == cm.shard(everything)
 
+    trio.run(check)
+
+
+@pytest.mark.every_backend
+def test_every_kind_trains_as_one_process_does(trio):
+    def gradient(model, batch, weight):
+        model.zero_grad()
+        (model(torch.as_tensor(batch).double().unsqueeze(1)).square().mean() * weight).backward()
+        return cm.unwrap(model).weight.grad.item()
+
+    def check():
+        model = cm.auto_model(torch.nn.Linear(1, 1).double())
+        alone = torch.nn.Linear(1, 1).double()
+        alone.load_state_dict(cm.unwrap(model).state_dict())
+        for kind, batch_size in itertools.product(SHARED + PRESPLIT, (3, 7)):
+            loader, seen = make(kind, 23, batch_size), []
+            for batch in loader:
+                whole = cm.all_gather_cat(batch.tolist())
+                assert gradient(model, batch, loader.loss_weight) == pytest.approx(gradient(alone, whole, 1)), kind
+                seen.append(whole)
+            assert sorted(flat(seen)) == list(range(23)) and loader.epoch == 1, kind
+            assert not hasattr(loader.dataset, "__len__") or len(loader) == len(seen), kind
+
+    if BACKEND == "xla":
+        pytest.skip("the model is on the CPU, in float64")
     trio.run(check)
 
 
@@ -179,8 +161,8 @@ def test_the_users_samplers(trio):
 
         batched = cm.auto_dataloader(data, batch_sampler=[[0, 1, 2], [3, 4, 5, 6, 7, 8, 9], [10]])
         assert len(batched) == 3 and steps(batched) == [[100, 101, 102], [103, 104, 105, 106], [107, 108, 109, 110]]
-        with pytest.raises(ValueError, match="batch_sampler made a batch of 2"):
-            epoch(cm.auto_dataloader(data, batch_sampler=BatchSampler(range(14), 2, False)))
+        pairs = cm.auto_dataloader(data, batch_sampler=BatchSampler(range(14), 2, False))
+        assert list(map(len, steps(pairs))) == [3, 3, 3, 5] and len(pairs) == 4
 
         reference, sampler = DistributedSampler(data, 3, cm.get_rank()), DistributedSampler(data, 3, cm.get_rank())
         with pytest.warns(UserWarning, match="repeats 1 samples"):
@@ -194,15 +176,210 @@ def test_the_users_samplers(trio):
     trio.run(check)
 
 
-def test_a_stream_that_shuffles_or_has_workers_gives_each_sample_once(pair):
-    def check():
-        assert sorted(flat(steps(cm.auto_dataloader(Stream(41, shuffles=True), 4)))) == list(range(41))
-        loader = cm.auto_dataloader(Stream(41), 4, num_workers=2, collate_fn=np.array)
-        assert sorted(flat(steps(loader))) == list(range(41))
-        endless = cm.auto_dataloader(Stream(10**18), 4)
-        return next(iter(endless)).tolist()
+def test_a_samplers_length_is_only_a_hint(pair):
+    class Claims(Unsized):
+        def __len__(self):
+            return self.claim
 
-    assert pair.run(check) == [[0, 1], [2, 3]]
+    def check():
+        for claim in (0, 7, 50, 2**62):
+            sampler = Claims(21)
+            sampler.claim = claim
+            loader = cm.auto_dataloader(range(21), 4, sampler=sampler)
+            assert sorted(flat(steps(loader))) == list(range(21)) and len(loader) == 6
+        with pytest.raises(TypeError, match="no length"):
+            len(cm.auto_dataloader(range(21), 4, sampler=Unsized(21)))
+        by_name = {name: number for number, name in enumerate("abcde")}
+        assert steps(cm.auto_dataloader(by_name, 3, sampler=iter("edcba"))) == [[2, 3, 4], [0, 1]]
+
+    pair.run(check)
+
+
+def test_a_sampler_that_raises_does_so_on_every_rank(pair):
+    def check():
+        with pytest.raises(ZeroDivisionError):
+            epoch(cm.auto_dataloader(range(4), 2, sampler=(1 // index for index in (1, 0))))
+        return cm.all_reduce(1)
+
+    assert pair.run(check) == [2, 2]
+
+
+def test_whole_batches_go_to_one_rank_each(trio):
+    def check():
+        batches = [[0], [1, 2, 3], [4, 5], [6, 7, 8, 9], [10, 11]]
+        loader = cm.auto_dataloader(range(12), batch_sampler=batches, split="batches")
+        dropping = cm.auto_dataloader(range(12), batch_sampler=batches, split="batches", drop_last=True)
+        uneven = cm.auto_dataloader(range(12), batch_sampler=batches, split="batches", even_batches=False)
+        for one in (loader, dropping, uneven):
+            assert len(one) == len(epoch(one))
+        return epoch(loader), epoch(dropping), epoch(uneven), epoch(cm.auto_dataloader(range(12), 2, split="batches"))
+
+    split, dropped, uneven, fixed = zip(*trio.run(check), strict=True)
+    assert split == ([[0], [6, 7, 8, 9]], [[1, 2, 3], [10]], [[4, 5], [11]])
+    assert dropped == ([[0]], [[1, 2, 3]], [[4, 5]])
+    assert uneven == ([[0], [6, 7, 8, 9]], [[1, 2, 3], [10, 11]], [[4, 5]])
+    assert fixed == ([[0, 1], [6, 7]], [[2, 3], [8, 9]], [[4, 5], [10, 11]])
+
+
+def test_each_ranks_own_data_ends_at_the_same_step(pair):
+    class EveryOther:
+        def __init__(self):
+            self.rank, self.num_replicas = cm.get_rank(), 2
+
+        def __iter__(self):
+            return iter(range(self.rank, 9, 2))
+
+    def check():
+        rank = cm.get_rank()
+        for lengths in ((8, 8), (9, 5), (2, 12)):
+            own = list(range(100 * rank, 100 * rank + lengths[rank]))
+            loader = cm.auto_dataloader(own, 4, split="none")
+            count = len(loader)
+            assert flat(epoch(loader)) == own and len(steps(loader)) == count == min(-(-max(lengths) // 2), *lengths)
+            full = cm.auto_dataloader(own, 4, split="none", drop_last=True)
+            assert epoch(full) == [own[start : start + 2] for start in range(0, min(lengths) - 1, 2)]
+        assert sorted(flat(steps(cm.auto_dataloader(range(9), 4, sampler=EveryOther())))) == list(range(9))
+        with pytest.raises(ValueError, match="no sample on rank 1.*even_batches=False"):
+            epoch(cm.auto_dataloader(range(3 - 3 * rank), 2, split="none"))
+        return epoch(cm.auto_dataloader(range(3 - 3 * rank), 2, split="none", even_batches=False))
+
+    assert pair.run(check) == [[[0], [1], [2]], []]
+
+
+def test_a_shard_is_not_split_again(pair):
+    def check():
+        for whole in (list(range(1000, 1009)), range(9), torch.arange(9), TensorDataset(torch.arange(9))):
+            with pytest.raises(ValueError, match="split twice.*split='none'"):
+                cm.auto_dataloader(cm.shard(whole), 2)
+        assert flat(steps(cm.auto_dataloader(cm.shard(range(4)), 2, split="none"))) == [0, 2, 1, 3]
+
+    pair.run(check)
+
+
+def test_a_group_divides_the_data_among_its_members(trio):
+    def check():
+        group = cm.new_group([1, 2])
+        if not group.is_member:
+            for call in (lambda: cm.shard([1], group=group), lambda: cm.auto_dataloader([1], 2, group=group)):
+                with pytest.raises(ValueError, match="not a member"):
+                    call()
+            return None
+        for kind in SHARED + PRESPLIT:
+            assert sorted(flat(steps(make(kind, 13, 4, group=group), group=group))) == list(range(13)), kind
+        return cm.shard("abcde", group=group)
+
+    assert trio.run(check) == [None, "abc", "de"]
+
+
+def test_a_loader_follows_the_job_when_it_gets_fewer_ranks(pair, tmp_path):
+    def check():
+        loaders = [make(kind, 24, 4) for kind in SHARED]
+        own, unfinished = make("own data", 24, 4), make("sequential", 24, 4)
+        for loader in loaders:
+            epoch(loader)
+        first = cm.all_gather_cat(next(iterator := iter(unfinished)).tolist())
+        store = f"file://{tmp_path}/{cm.get_rank()}"
+        cm.finalize()
+        cm.initialize("gloo", rank=0, world_size=1, init_method=store)
+        try:
+            assert all(sorted(flat(epoch(loader))) == list(range(24)) for loader in loaders)
+            with pytest.raises(cm.UsageError, match="now rank 0 of 1. Divide the data again"):
+                epoch(own)
+            with pytest.raises(cm.UsageError, match="began on 2 ranks"):
+                next(iterator)
+            unfinished.load_state_dict(unfinished.state_dict())
+            assert sorted(first + flat(epoch(unfinished))) == list(range(24))
+        finally:
+            cm.finalize()
+
+    pair.run(check)
+
+
+class Faulty:
+    """Sample 5 raises, and sample 0 takes `delay` seconds."""
+
+    def __init__(self, delay=0.0, fault=5):
+        self.delay, self.fault = delay, fault
+
+    def __len__(self):
+        return 15
+
+    def __getitem__(self, index):
+        time.sleep(self.delay * (index == 0))
+        if index == self.fault:
+            raise KeyError(index)
+        return index
+
+
+def read_on(loader, errors):
+    """What the loop sees if it goes on after each exception."""
+    seen, iterator = [], iter(loader)
+    while True:
+        try:
+            seen.append(next(iterator).tolist())
+        except StopIteration:
+            return seen
+        except errors as error:
+            seen.append(type(error))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_epoch_goes_on_after_an_exception(pair, workers):
+    def check():
+        loader = cm.auto_dataloader(Faulty(), 4, num_workers=workers)
+        return read_on(loader, KeyError), loader.loss_weight, loader.state_dict()["epoch"]
+
+    assert pair.run(check) == [
+        ([[0, 1], [2, 3], KeyError, [6, 7]], 4 / 3, 1),
+        ([[8, 9], [10, 11], [12, 13], [14]], 2 / 3, 1),
+    ]
+
+
+def test_a_batch_that_raised_is_not_behind_a_saved_place():
+    loader = cm.auto_dataloader(Faulty(), 4)
+    with pytest.raises(KeyError):
+        epoch(loader)
+    mended = cm.auto_dataloader(Faulty(fault=None), 4)
+    mended.load_state_dict(loader.state_dict())
+    assert flat(epoch(mended)) == list(range(4, 15))
+
+
+def test_a_slow_worker_does_not_change_the_place():
+    loader = cm.auto_dataloader(Faulty(0.5, None), 4, num_workers=2, in_order=False, timeout=0.2)
+    iterator, seen, timeouts = iter(loader), [], 0
+    while len(seen) < 8:
+        try:
+            seen += next(iterator).tolist()
+        except RuntimeError:
+            timeouts += 1
+    rest = cm.auto_dataloader(Faulty(0, None), 4)
+    rest.load_state_dict(loader.state_dict())
+    assert timeouts and sorted(seen + flat(epoch(rest))) == list(range(15))
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "stream"])
+def test_a_nested_pass_leaves_persistent_workers_to_the_outer_one(kind):
+    loader, seen = make(kind, 12, 4, num_workers=1, persistent_workers=True), []
+    for batch in loader:
+        state = loader.state_dict()
+        assert seen or sorted(flat(epoch(loader))) == list(range(12))
+        assert loader.state_dict() == state and loader.epoch == 0
+        seen += batch.tolist()
+    assert sorted(seen) == sorted(flat(epoch(loader))) == list(range(12)) and loader.epoch == 2
+
+
+def test_what_a_peek_does_to_the_epoch():
+    def shuffled():
+        return cm.auto_dataloader(range(40), 4, shuffle=True, seed=1)
+
+    plain, peeked = shuffled(), shuffled()
+    next(kept := iter(peeked))
+    for number in (1, 2, 3):
+        assert epoch(peeked) == epoch(plain)
+        assert peeked.epoch == number and peeked.state_dict() == plain.state_dict()
+    del kept
+    assert len({tuple(next(iter(peeked)).tolist()) for _ in range(10)}) == 9  # Sampling by peeks still samples.
+    assert epoch(plain, 2) != epoch(plain, 2) and plain.epoch == 5  # A pass that is left early ends its epoch.
 
 
 @expects_warnings
@@ -212,7 +389,7 @@ def test_ranks_out_of_step_are_told(pair):
             epoch(cm.auto_dataloader(range(8 + cm.get_rank()), 4, shuffle=True))
         with pytest.raises(ValueError, match=r"pass 1 \* cm\.get_world_size"):
             cm.auto_dataloader(range(8), 1)
-        with pytest.warns(UserWarning, match="this shuffled loader is empty"):
+        with pytest.warns(UserWarning, match="too few to give each of 2 ranks one"):
             assert epoch(cm.auto_dataloader(range(1), 2, shuffle=True)) == []
 
     pair.run(check)
@@ -226,7 +403,10 @@ def test_ranks_out_of_step_are_told(pair):
         (range(4), {"batch_size": 2, "seed": "a"}, ValueError, "seed='a'"),
         (range(4), {"batch_size": 2, "shuffle": True, "sampler": [0]}, ValueError, "both choose the order"),
         (range(4), {"batch_size": 2, "batch_sampler": [[0]]}, ValueError, "neither batch_size"),
-        (range(4), {"batch_size": 2, "sampler": itertools.count()}, TypeError, "has no length"),
+        (range(4), {"batch_size": 2, "split": "rows"}, ValueError, "split='rows' is not one of"),
+        (range(4), {"batch_size": 2, "group": [0]}, ValueError, "not a compmodel group"),
+        (torch.utils.data.DataLoader(range(4)), {"batch_size": 2}, TypeError, "this is a loader"),
+        (Stream(4), {}, ValueError, "split='batches' if the stream makes"),
         (range(4), {"batch_size": 2, "sampler": DistributedSampler(range(4), 2, 1)}, ValueError, "rank 1 of 2"),
         (range(4), {"batch_sampler": BatchSampler(DistributedSampler(range(4), 1, 0), 2, False)}, ValueError, "plain"),
         (Stream(4), {"batch_size": 2, "shuffle": True}, ValueError, "chooses its own order"),
@@ -260,6 +440,19 @@ def test_shard_keeps_the_type_and_the_order(trio):
     assert trio.run(check) == [3, 2, 2]
 
 
+def test_shard_slices_a_tensordict_along_its_batch(pair):
+    tensordict = pytest.importorskip("tensordict")
+
+    def check():
+        whole = tensordict.TensorDict({"x": torch.arange(10).view(5, 2), "in": {"y": torch.arange(5)}}, [5])
+        part = cm.shard(whole)
+        with pytest.raises(TypeError, match="no dimension to divide"):
+            cm.shard(tensordict.TensorDict({"x": torch.ones(2)}))
+        return type(part).__name__, tuple(part.batch_size), part["in", "y"].tolist()
+
+    assert pair.run(check) == [("TensorDict", (3,), [0, 1, 2]), ("TensorDict", (2,), [3, 4])]
+
+
 def test_a_stored_loader_state_resumes_with_the_same_batches():
     """Checkpoints hold these states, so every release must read them."""
     shuffled = cm.auto_dataloader(range(7), 3, shuffle=True)
@@ -273,7 +466,7 @@ def test_a_stored_loader_state_resumes_with_the_same_batches():
 
 def test_datasets_of_different_lengths_are_blamed_on_the_loops_line(pair):
     def check():
-        with pytest.raises(cm.MismatchError, match=r"epoch of 7 samples.* test_training_loaders\.py:\d+ in check"):
+        with pytest.raises(cm.MismatchError, match=r"epoch of 7 samples.* test_loaders\.py:\d+ in check"):
             list(cm.auto_dataloader(range(6 + cm.get_rank()), 2, shuffle=True))
 
     pair.run(check)

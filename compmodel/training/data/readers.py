@@ -1,0 +1,237 @@
+"""Reading one rank's stream from a position, in chunks, with or without workers.
+
+The `DataLoader` sees a map-style dataset whose indices are requests for the next chunk. That is how an epoch and a
+position reach persistent workers, and how each chunk comes back with the position after it.
+"""
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterDataPipe, get_worker_info, graph_settings
+
+from compmodel.training.data.reproducibility import PrivateRandomness
+from compmodel.training.data.samplers import set_epoch
+from compmodel.training.data.state import Cursor, StreamPart, decode, derive_seed, encode
+from compmodel.training.data.workers import Workers
+
+
+class Chunk(NamedTuple):
+    """Consecutive samples of one worker."""
+
+    samples: list[Any]
+    worker: int
+    end: Cursor
+    has_ended: bool
+
+
+class _Opening(NamedTuple):
+    seed: int
+    epoch: int
+    cursor: Cursor
+    rank: int
+    ranks: int
+
+
+@dataclass
+class History:
+    """What has been done to a stream with a `state_dict` in this process. Its passes all change the one object."""
+
+    reader: int = 0
+    """The `id` of the reader that used it last."""
+    starts: dict[int, str | None] = field(default_factory=dict)
+    """Its state before each epoch was first opened."""
+    after_first: dict[int, str | None] = field(default_factory=dict)
+    """Its state after the first sample of that epoch."""
+
+
+@dataclass
+class Stream:
+    """The user's stream, with what its passes share."""
+
+    dataset: Any
+    workers: Workers = field(default_factory=Workers)
+    history: History = field(default_factory=History)
+
+    def read(
+        self, seed: int, epoch: int, part: StreamPart, size: int, options: Mapping[str, Any], place: tuple[int, int]
+    ) -> Generator[Chunk | Exception, None, None]:
+        """The chunks from `part` on, with each exception in its place. `place` is this reader's, and their number."""
+        count = len(part.cursors)
+        # Workers divide a stream among themselves, so an epoch ends with as many as it began with.
+        workers = options["num_workers"] if max(options["num_workers"], 1) == count else count
+        # Streams may shuffle by `get_worker_info().seed`, which persistent workers keep for good.
+        base_seed = seed if options["persistent_workers"] else seed + epoch
+        options = {
+            **options,
+            "num_workers": workers,
+            "collate_fn": operator.itemgetter(0),
+            "pin_memory": False,
+            "generator": torch.Generator().manual_seed(base_seed),
+            "worker_init_fn": functools.partial(_init_worker, options["worker_init_fn"]),
+        }
+        openings = [
+            [(size * (worker >= part.turn), _Opening(seed, epoch, cursor, *place))]
+            for worker, cursor in enumerate(part.cursors)
+        ]
+        requests = itertools.chain(openings, itertools.repeat([(size, None)]))
+        ended: set[int] = set()
+        with self.workers.fetch(_Reader(self.dataset, self.history), requests, options, (seed, workers)) as chunks:
+            while len(ended) < count:
+                try:
+                    chunk = next(chunks)
+                except Exception as error:
+                    yield error
+                    continue
+                if chunk.has_ended:
+                    ended.add(chunk.worker)
+                if chunk.samples:
+                    yield chunk
+
+    def peek(
+        self, seed: int, epoch: int, part: StreamPart, size: int, options: Mapping[str, Any]
+    ) -> Chunk | Exception | None:
+        """The first of `read`'s chunks. No worker stays, and a stream that keeps its place in itself is put back."""
+        once = Stream(self.dataset, history=self.history)
+        with contextlib.closing(once.read(seed, epoch, part, size, options, (0, 1))) as chunks:
+            first = next(chunks, None)
+        if isinstance(first, Chunk) and epoch in self.history.starts:
+            with PrivateRandomness(seed + epoch):
+                _Reader(self.dataset, self.history).seek(None, epoch)
+        return first
+
+
+def _init_worker(users: Callable[[int], None] | None, worker: int) -> None:
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.stream)  # Where a `worker_init_fn` looks for its stream.
+    if users:
+        users(worker)
+
+
+class _Reader:
+    """Answers the requests of one pass, in a worker or in the rank's own process."""
+
+    def __init__(self, stream: Any, history: History) -> None:
+        self.stream, self._history = stream, history
+        self._can_seek = _can_seek(stream)
+
+    def __getitem__(self, request: tuple[int, _Opening | None]) -> Chunk:
+        size, opening = request
+        info = get_worker_info()
+        worker = info.id if info else 0
+        if opening:
+            self._opening, self._cursor = opening, opening.cursor
+            self._samples: Iterator[Any] | None = None
+            self._error: Exception | None = None
+            self._has_ended = False
+        if error := self._error:
+            self._error = None
+            raise error
+        if self._has_ended or not size:
+            return Chunk([], worker, self._cursor, self._has_ended)
+        # A nested pass has moved a stream that keeps its place in itself.
+        if self._samples is None or (self._can_seek and self._history.reader != id(self)):
+            self._has_ended = True
+            self._randomness = PrivateRandomness(derive_seed(self._opening.seed, worker) + self._opening.epoch)
+            with self._randomness:
+                self._samples = self._open(worker, info.num_workers if info else 1)
+            self._has_ended = False
+        with self._randomness:
+            return self._read(self._samples, size, worker)
+
+    def _read(self, stream: Iterator[Any], size: int, worker: int) -> Chunk:
+        samples: list[Any] = []
+        # Chunks end where they did before a checkpoint, so that the workers' samples come in the same order.
+        wanted = size - self._cursor.offset % size
+        try:
+            samples.extend(itertools.islice(stream, wanted))
+            self._has_ended = len(samples) < wanted
+        except Exception as error:
+            self._error = error  # Raised at the next request, after the samples before it.
+        offset = self._cursor.offset + len(samples)
+        # A stream that has ended may have gone back to its start.
+        snapshot = self._snapshot() if len(samples) == wanted else None
+        end = Cursor(offset, snapshot, offset) if snapshot else replace(self._cursor, offset=offset)
+        self._cursor = end if self._error is None else replace(end, offset=offset + 1)
+        return Chunk(samples, worker, end, self._has_ended)
+
+    def _open(self, worker: int, workers: int) -> Iterator[Any]:
+        seed, epoch, _, rank, ranks = self._opening
+        if isinstance(self.stream, IterDataPipe):  # What torch's loader does for these.
+            graph_settings.apply_sharding(self.stream, workers * ranks, worker * ranks + rank)
+            graph_settings.apply_random_seed(self.stream, torch.Generator().manual_seed(seed + epoch))
+        set_epoch(self.stream, epoch)
+        cursor = self._cursor if self._can_seek else Cursor(self._cursor.offset)
+        samples = self.seek(cursor.snapshot, epoch) if self._can_seek else iter(self.stream)
+        failure = None
+        for offset in range(cursor.snapshot_offset, cursor.offset):
+            try:
+                next(samples)
+            except StopIteration:
+                raise ValueError(
+                    f"the stream ended after {offset} samples, and the loaded state was saved after {cursor.offset}. "
+                    "It is another stream's state. To start an epoch afresh, call loader.set_epoch(epoch) instead."
+                ) from failure
+            except Exception as error:  # The saved run met this one too, and went on.
+                failure = error
+        return samples
+
+    def seek(self, snapshot: str | None, epoch: int) -> Iterator[Any]:
+        """The stream from a snapshot on, or from the start of the epoch."""
+        history, is_new = self._history, epoch not in self._history.starts
+        history.reader = id(self)
+        # A later epoch was opened by a nested pass, in the middle of this one.
+        history.starts = {earlier: start for earlier, start in history.starts.items() if earlier <= epoch}
+        if is_new:
+            history.starts[epoch], history.after_first[epoch] = self._snapshot(), None
+        if snapshot is None:
+            # Some streams start again at each `iter`, and must be left to. Others go on where a peek left them.
+            samples, first = self._first()
+            if is_new:
+                history.after_first[epoch] = self._snapshot()
+            if (snapshot := history.starts[epoch]) is None or history.after_first[epoch] == self._snapshot():
+                return first if samples is None else itertools.chain(first, samples)
+        self.stream.load_state_dict(decode(snapshot))
+        return iter(self.stream)
+
+    def _first(self) -> tuple[Iterator[Any] | None, Iterator[Any]]:
+        """A new iterator that has been advanced once, and one that gives what that step gave or raised."""
+        samples = iter(self.stream)
+        try:
+            return samples, iter([next(samples)])
+        except StopIteration:
+            return None, iter(())
+        except Exception as error:
+            return samples, _raising(error)
+
+    def _snapshot(self) -> str | None:
+        # A state that cannot be stored is not used: the stream is then read again from the last one that could.
+        with contextlib.suppress(TypeError, AttributeError):
+            return encode(self.stream.state_dict()) if self._can_seek else None
+        return None
+
+
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error
+
+
+def _can_seek(stream: Any) -> bool:
+    """Whether the stream has a state that it goes on from exactly."""
+    if not (hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")):
+        return False
+    layers, seen = [stream], set()
+    while layers:
+        layer = layers.pop()
+        if type(layer).__module__.startswith("datasets.") and hasattr(layer, "buffer_size"):
+            return False  # Hugging Face's shuffle leaves its buffer out of the state, and so loses those samples.
+        seen.add(id(layer))
+        for value in getattr(layer, "__dict__", {}).values():
+            inner = value[:64] if isinstance(value, list | tuple) else [value]
+            layers += [one for one in inner if hasattr(type(one), "load_state_dict") and id(one) not in seen]
+    return True
