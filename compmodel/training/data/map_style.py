@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, SequentialSampler
 
@@ -196,7 +197,7 @@ class ShuffledOrder(FixedOrder):
         order = torch.randperm(part.size, generator=generator, dtype=dtype, device="cpu").numpy()
         if self.settings.split != "samples":
             return functools.partial(_slice, order, 1)
-        return functools.partial(_slice, order[members.rank :: members.size].copy(), members.size)
+        return functools.partial(_slice, np.ascontiguousarray(order[members.rank :: members.size]), members.size)
 
 
 class DrawnOrder(FixedOrder):

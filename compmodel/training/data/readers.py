@@ -79,7 +79,7 @@ class Stream:
             [(size * (worker >= part.turn), _Opening(seed, epoch, cursor, *place))]
             for worker, cursor in enumerate(part.cursors)
         ]
-        requests = itertools.chain(openings, itertools.repeat([(size, None)]))
+        requests: Iterator[Any] = itertools.chain(openings, itertools.repeat([(size, None)]))
         ended: set[int] = set()
         with self.workers.fetch(_Reader(self.dataset, self.history), requests, options, (seed, workers)) as chunks:
             while len(ended) < count:
@@ -197,7 +197,8 @@ class _Reader:
             if (snapshot := history.starts[epoch]) is None or history.after_first[epoch] == self._snapshot():
                 return first if samples is None else itertools.chain(first, samples)
         self.stream.load_state_dict(decode(snapshot))
-        return iter(self.stream)
+        resumed: Iterator[Any] = iter(self.stream)
+        return resumed
 
     def _first(self) -> tuple[Iterator[Any] | None, Iterator[Any]]:
         """A new iterator that has been advanced once, and one that gives what that step gave or raised."""

@@ -14,6 +14,7 @@ import torch
 
 # Ranks that are threads share the global generators.
 _swapping = threading.RLock()
+_numpy: Any = np.random  # Its stubs leave out the functions that exchange the global bit generator.
 
 
 def _after_fork() -> None:
@@ -32,7 +33,7 @@ class PrivateRandomness:
     """
 
     def __init__(self, seed: int) -> None:
-        self._states = (
+        self._states: tuple[Any, ...] = (
             torch.Generator().manual_seed(seed).get_state(),
             random.Random(seed).getstate(),
             np.random.MT19937(seed),
@@ -50,10 +51,10 @@ class PrivateRandomness:
     def _swap(self) -> None:
         of_torch, of_python, bits, normal = self._states
         of_numpy = np.random.get_state(legacy=False)
-        self._states = torch.get_rng_state(), random.getstate(), np.random.get_bit_generator(), of_numpy
+        self._states = torch.get_rng_state(), random.getstate(), _numpy.get_bit_generator(), of_numpy
         torch.set_rng_state(of_torch)
         random.setstate(of_python)
-        np.random.set_bit_generator(bits)
+        _numpy.set_bit_generator(bits)
         if normal["has_gauss"]:  # Changing the bit generator forgets the second of a pair of normal numbers.
             np.random.set_state(normal)
 

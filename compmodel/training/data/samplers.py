@@ -28,7 +28,7 @@ def is_presplit(sampler: Any) -> bool:
 def set_epoch(sampler: Any, epoch: int) -> None:
     """Tell a sampler, a batch sampler or a stream the epoch, if it wants to know."""
     for target in (sampler, getattr(sampler, "sampler", None)):
-        if hasattr(target, "set_epoch"):
+        if target is not None and hasattr(target, "set_epoch"):
             target.set_epoch(epoch)
             return
 
@@ -94,7 +94,8 @@ class Drawer:
 
 def pack(indices: Iterable[Any]) -> npt.NDArray[Any]:
     """Indices as an array: of the smallest integers that hold them, or else of objects."""
-    blocks, items = [np.empty(0, np.uint8)], iter(indices)
+    blocks: list[npt.NDArray[Any]] = [np.empty(0, np.uint8)]
+    items = iter(indices)
     while some := list(itertools.islice(items, _PACKED_AT_ONCE)):
         try:
             numbers = np.frombuffer(array("q", some), np.int64)

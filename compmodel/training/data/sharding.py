@@ -11,7 +11,7 @@ from compmodel.reporting import name_type
 from compmodel.training.data.members import Members
 from compmodel.training.data.partition import block
 
-_BUILTIN = list | tuple | range | str | bytes
+_BUILTIN = (list, tuple, range, str, bytes)
 _made_for: dict[int, Sequence[int]] = {}
 """The ranks that each live shard was made for, by its `id`."""
 _latest_builtin: dict[tuple[int, ...], Sequence[int]] = {}
