@@ -238,6 +238,8 @@ class _Iterator:
             # torch asks for a new batch whenever it is done with one. If it did not, it is still waiting for this one.
             if queue.requests > requests and queue.in_flight:
                 queue.in_flight.popleft()
+            if current.in_loop:  # This ends the loop, though the traceback may keep the iterator alive for long.
+                current.in_loop, current.is_interrupted = False, True
             raise
         step = queue.in_flight.popleft()
         self._source.progress.deliver(current, step.loss_weight, step.locate)

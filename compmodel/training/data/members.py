@@ -54,7 +54,8 @@ class Members:
     def spread_error(self, member: int, error: Exception | None) -> Exception:
         """One member's `error` for all to raise, so that one `except` clause keeps them in step."""
         source, tag = self.ranks[member], "a loader's error"
-        cause = PeerError(broadcast(f"rank {source} raised {error!r} in its data", source, group=self.group, tag=tag))
+        text = broadcast(f"rank {source} raised {error!r} in its data", source, group=self.group, tag=tag)
+        cause = PeerError(text, ranks=[source])
         try:
             copy = broadcast(error, source, group=self.group, tag=tag)
         except UnsupportedValueError:

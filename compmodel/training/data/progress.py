@@ -25,7 +25,7 @@ class Pass:
     is_open: bool = True
     is_exhausted: bool = False
     is_interrupted: bool = False
-    """Whether another pass has begun since its latest batch."""
+    """Whether another pass has begun, or an exception has ended its loop, since its latest batch."""
 
     @property
     def position(self) -> Position:
@@ -93,7 +93,7 @@ class Progress:
 
     def deliver(self, current: Pass, loss_weight: float, locate: Callable[[], Position]) -> None:
         """The loop has been given a batch."""
-        current.batches += 1
+        current.batches, current.is_interrupted = current.batches + 1, False
         current.locate = locate
         current.loss_weight = self._loss_weight = loss_weight
         self._return_to(current)
@@ -122,7 +122,7 @@ class Progress:
         if not self._passes or self._passes[-1] is not current:
             # The passes since its last batch were nested in it, and do not count as epochs.
             outer = self._passes[: self._passes.index(current)] if current in self._passes else []
-            self._passes, current.is_interrupted = [*outer, current], False
+            self._passes = [*outer, current]
             if not self._is_chosen:
                 self._upcoming = current.start.start_of(following)
         if self._is_chosen and self._upcoming.epoch == following - 1:

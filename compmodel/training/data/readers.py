@@ -79,12 +79,16 @@ class Stream:
             [(size * (worker >= part.turn), _Opening(seed, epoch, cursor, *place))]
             for worker, cursor in enumerate(part.cursors)
         ]
-        requests: Iterator[Any] = itertools.chain(openings, itertools.repeat([(size, None)]))
         ended: set[int] = set()
+        # The requests end after the last worker has, and torch then stops the workers as usual.
+        further = itertools.takewhile(lambda _: len(ended) < count, itertools.repeat([(size, None)]))
+        requests: Iterator[Any] = itertools.chain(openings, further)
         with self.workers.fetch(_Reader(self.dataset, self.history), requests, options, (seed, workers)) as chunks:
-            while len(ended) < count:
+            while True:
                 try:
                     chunk = next(chunks)
+                except StopIteration:
+                    return
                 except Exception as error:
                     yield error
                     continue

@@ -150,12 +150,12 @@ class StreamSource(Source):
         if members.rank in {1, members.size - 1} and (own := read_start())[0] and own != expected:
             # A stream that differs even from itself is random in a way of its own, which does no harm.
             differs = own[1] != expected[1] or _mentions_rank(self.dataset) or read_start() == own
-        verdicts = all_gather(differs, group=members.group, tag=tag)
-        if any(verdicts):
+        if others := list(itertools.compress(members.ranks, all_gather(differs, group=members.group, tag=tag))):
             raise MismatchError(
-                f"this stream gives other samples on {name_ranks(itertools.compress(members.ranks, verdicts))} than on "
-                f"rank {members.ranks[0]}, which alone would read it. If it splits itself by rank, pass split='none'. "
-                "If it only shuffles, give it the same seed on every rank."
+                f"this stream gives other samples on {name_ranks(others)} than on rank {members.ranks[0]}, which alone "
+                "would read it. If it splits itself by rank, pass split='none'. If it only shuffles, give it the same "
+                "seed on every rank.",
+                ranks=others,
             )
         self._compared_on = members.ranks
         return itertools.chain(head, chunks)

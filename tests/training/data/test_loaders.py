@@ -344,6 +344,14 @@ def test_a_batch_that_raised_is_not_behind_a_saved_place():
     assert flat(epoch(mended)) == list(range(4, 15))
 
 
+def test_a_loop_that_an_exception_ended_does_not_keep_the_place():
+    loader = cm.auto_dataloader(dataset := Faulty(fault=9), 4)
+    with pytest.raises(KeyError) as caught:  # Its traceback keeps the iterator alive.
+        epoch(loader)
+    dataset.fault = None
+    assert len(epoch(loader)) == 4 and loader.epoch == loader.state_dict()["epoch"] == 2 and caught
+
+
 def test_a_slow_worker_does_not_change_the_place():
     loader = cm.auto_dataloader(Faulty(0.5, None), 4, num_workers=2, in_order=False, timeout=0.2)
     iterator, seen, timeouts = iter(loader), [], 0

@@ -24,12 +24,9 @@ def test_a_stream_that_shuffles_or_has_workers_gives_each_sample_once(pair):
 
 
 class SplitsItself(Stream):
-    def order(self):
-        return [sample for sample in super().order() if sample % cm.get_world_size() == cm.get_rank()]
-
     def __iter__(self):
         rank = cm.get_rank()
-        return ({"x": torch.tensor(sample), "of": {"a", "b"}, "rank": rank * 0} for sample in self.order())
+        return ({"x": torch.tensor(sample)} for sample in super().order() if sample % 3 == rank)
 
 
 def collate_x(samples):
@@ -48,6 +45,15 @@ def test_a_stream_that_splits_itself_is_refused_or_read_whole(trio):
         assert sorted(flat(steps(loader))) == list(range(20))
 
     trio.run(check)
+
+
+def test_equal_streams_are_not_mistaken_for_different_ones(pair):
+    def check():
+        view = torch.arange(4.0 + cm.get_rank(), dtype=torch.bfloat16)[:3]
+        samples = [{"x": torch.tensor(n), "view": view, "words": set("abcdefgh")} for n in range(4)]
+        return epoch(cm.auto_dataloader(Listed(samples), 4, collate_fn=collate_x))
+
+    assert pair.run(check) == [[[0, 1]], [[2, 3]]]
 
 
 def test_only_the_first_rank_needs_the_stream(trio):
@@ -95,8 +101,8 @@ class Patchy(IterableDataset):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_streams_exception_reaches_every_rank_and_costs_no_other_sample(pair, workers):
-    def read(loader, batches):
-        seen, errors, iterator = [], [], iter(loader)
+    def read(iterator, batches):
+        seen, errors = [], []
         while len(seen) < batches:
             try:
                 seen.append(cm.all_gather_cat(next(iterator).tolist()))
@@ -108,9 +114,10 @@ def test_a_streams_exception_reaches_every_rank_and_costs_no_other_sample(pair, 
 
     def check():
         loader, resumed = (cm.auto_dataloader(Patchy(), 4, num_workers=workers) for _ in range(2))
-        before, early = read(loader, 4)
+        before, early = read(iterator := iter(loader), 4)
         resumed.load_state_dict(loader.state_dict())
-        after, _ = read(resumed, 99)
+        after, _ = read(iter(resumed), 99)
+        assert read(iterator, 99)[0] == after or workers
         assert sorted(before + after) == [sample for sample in range(30) if sample % 7 != 6]
         assert early and (workers or early[0] == 1)
 
