@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/compmodel
 RANKS ?= 2
+HOSTS ?= 2
+RANKS_PER_HOST ?= 4
+RATE ?= 1gbit
 BIN := $(abspath $(VENV))/bin
 HOROVOD := $(CACHE)/horovod
 OPENMPI := $(CACHE)/openmpi
@@ -17,7 +20,7 @@ TORCHRUN := $(BIN)/torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --lo
 # The tests that a backend must pass. If all of them are skipped, that is a failure.
 backend_tests = COMPMODEL_TEST_BACKEND=$(1) $(2)/python -m pytest -m "every_backend or $(1)" --must-run
 
-.PHONY: demo demo-hosts test lint test-mpi test-openmpi test-horovod test-xla test-cuda test-all test-oldest test-newest bench bench-backends soak openmpi-env horovod-env xla-env
+.PHONY: demo demo-hosts test lint test-mpi test-openmpi test-horovod test-xla test-cuda test-all test-oldest test-newest bench bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-backends soak openmpi-env horovod-env xla-env
 
 demo: $(VENV)/.demo
 	$(TORCHRUN) 2 examples/digits.py
@@ -67,14 +70,28 @@ test-oldest test-newest:
 	$(CACHE)/$@/bin/python -m pip install --quiet --editable ".[dev]" $(VERSIONS)
 	$(CACHE)/$@/bin/python -m pytest
 
+bench: bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-backends
+
+# On hosts made of network namespaces, which needs root. RATE= leaves their links as fast as they go.
+bench-hosts: $(VENV)/.dev
+	$(BIN)/python scripts/hosts.py --hosts $(HOSTS) --rate "$(RATE)" \
+		$(BIN)/torchrun --nproc-per-node $(RANKS_PER_HOST) benchmarks/run.py hosts $(BENCH)
+
 # Under mpiexec, so that mpi4py runs in the same processes as the others.
-bench: $(VENV)/.dev
+bench-busy: $(VENV)/.dev
+	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python benchmarks/run.py busy $(BENCH)
+
+bench-idle: $(VENV)/.dev
 	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python benchmarks/run.py $(BENCH)
-ifndef BENCH
+
+# MPICH too goes by TCP.
+bench-no-shm: $(VENV)/.dev
+	MPIR_CVAR_NOLOCAL=1 FI_PROVIDER=tcp FI_TCP_IFACE=lo UCX_TLS=tcp UCX_NET_DEVICES=lo \
+		$(BIN)/mpiexec -n $(RANKS) $(BIN)/python benchmarks/run.py --shm off $(or $(BENCH),headline wide)
+
+bench-training: $(VENV)/.dev
 	$(TORCHRUN) $(RANKS) benchmarks/training.py
 	$(TORCHRUN) $(RANKS) benchmarks/tools.py
-	$(MAKE) bench-backends
-endif
 
 bench-backends: $(VENV)/.dev horovod-env
 	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python benchmarks/backends.py

@@ -2,28 +2,62 @@
 
 A function here takes this rank's value, and returns the contenders by name: callables of the call's number.
 A library's tensor calls are used where the receiver can know the shapes, and its object calls where it cannot.
+mpi4py is given arrays, since tensors pickle slowly. It takes part only under mpiexec.
 """
 
 import functools
+import importlib
+import os
 
 import accelerate.utils as accelerate
 import ignite.distributed as idist
+import numpy as np
 import torch
 import torch.distributed as dist
-from mpi4py import MPI
-from mpi4py.util import pkl5
 
 import compmodel as cm
 
-TORCH_FAMILY = ("torch", "ignite", "accelerate")
-MPI_FAMILY = ("mpi4py", "pkl5")
-WORLD = MPI.COMM_WORLD
-RANK, SIZE = WORLD.rank, WORLD.size
-COMMUNICATORS = {"mpi4py": WORLD, "pkl5": pkl5.Intracomm(WORLD)}
+TORCH_FAMILY = ("torch", "torch tensors", "ignite", "accelerate")
+MPI_FAMILY = ("mpi4py", "mpi4py buffers", "pkl5")
+RANK, SIZE = cm.get_rank(), cm.get_world_size()
+MPI = importlib.import_module("mpi4py.MPI") if "PMI_RANK" in os.environ else None
+WORLD = MPI and MPI.COMM_WORLD
+COMMUNICATORS = {"mpi4py": WORLD, "pkl5": importlib.import_module("mpi4py.util.pkl5").Intracomm(WORLD)} if MPI else {}
 
 
-def with_mpi(function):
-    return {name: functools.partial(function, communicator) for name, communicator in COMMUNICATORS.items()}
+def with_mpi(function, value):
+    """`function(communicator, value, n)`, with the value's tensors turned into arrays and back, if it has any."""
+    converts = has_tensors(value)
+
+    def converting(communicator, n):
+        return convert(function(communicator, convert(value, torch.Tensor, as_array), n), np.ndarray, as_tensor)
+
+    plain = converting if converts else lambda communicator, n: function(communicator, value, n)
+    return {name: functools.partial(plain, communicator) for name, communicator in COMMUNICATORS.items()}
+
+
+def has_tensors(value):
+    found = []
+    convert(value, torch.Tensor, found.append)
+    return bool(found)
+
+
+def convert(value, kind, change):
+    if isinstance(value, dict):
+        return {key: convert(part, kind, change) for key, part in value.items()}
+    if isinstance(value, list):
+        return [convert(part, kind, change) for part in value]
+    return change(value) if isinstance(value, kind) else value
+
+
+def as_array(tensor):
+    """numpy has no bfloat16. No input has uint16, so that stands for it."""
+    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+
+
+def as_tensor(array):
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if tensor.dtype is torch.uint16 else tensor
 
 
 def barrier(value):
@@ -45,7 +79,7 @@ def broadcast(value):
         "compmodel": lambda n: cm.broadcast(value, n % SIZE),
         "torch": functools.partial(by_list, dist.broadcast_object_list),
         "accelerate": functools.partial(by_list, accelerate.broadcast_object_list),
-        **with_mpi(lambda communicator, n: communicator.bcast(value, n % SIZE)),
+        **with_mpi(lambda communicator, v, n: communicator.bcast(v, n % SIZE), value),
     }
     # Ignite broadcasts only these, and spends eight bytes on a character.
     if isinstance(value, float) or (isinstance(value, str) and len(value) < 1000):
@@ -55,6 +89,31 @@ def broadcast(value):
             value.contiguous() if n % SIZE == RANK else None, n % SIZE, True
         )
     return contenders
+
+
+def broadcast_fixed(value):
+    """A number, a tensor or a dict of tensors, whose shapes every rank knows."""
+
+    def by_tensors(start, n):
+        root, pending, results = n % SIZE, [], {}
+        if isinstance(value, float):
+            tensor = torch.tensor(value, dtype=torch.float64)
+            return wait_all([start(tensor, root)], tensor).item()
+        for key, tensor in value.items() if isinstance(value, dict) else [(None, value)]:
+            results[key] = tensor.contiguous() if root == RANK else tensor.new_empty(tensor.shape)
+            pending.append(start(results[key], root))
+        return wait_all(pending, results.get(None, results))
+
+    def wait_all(pending, result):
+        for work in filter(None, pending):
+            work.wait()
+        return result
+
+    return {
+        **broadcast(value),
+        "torch tensors": functools.partial(by_tensors, lambda t, root: dist.broadcast(t, root, async_op=True)),
+        "mpi4py buffers": functools.partial(by_tensors, lambda t, root: WORLD.Bcast(as_array(t), root)),
+    }
 
 
 def broadcast_in_place(value):
@@ -84,11 +143,31 @@ def all_gather(value):
         "compmodel": lambda n: cm.all_gather(value),
         "torch": by_torch,
         "accelerate": lambda n: accelerate.gather_object([value]),
-        **with_mpi(lambda communicator, n: communicator.allgather(value)),
+        **with_mpi(lambda communicator, v, n: communicator.allgather(v), value),
     }
     if not isinstance(value, torch.Tensor | str):
         contenders["ignite"] = lambda n: idist.all_gather(value)
     return contenders
+
+
+def all_gather_fixed(value):
+    """A number, a tensor or a dict of scalar tensors, of one shape on every rank."""
+
+    def by_tensors(gather_into, n):
+        if isinstance(value, dict):
+            own = torch.stack(list(value.values()))
+        else:
+            own = torch.tensor([value], dtype=torch.float64) if isinstance(value, float) else value
+        gather_into(rows := own.new_empty(SIZE * len(own)), own)
+        if isinstance(value, dict):
+            return [dict(zip(value, row.unbind(), strict=True)) for row in rows.view(SIZE, -1)]
+        return rows.tolist() if isinstance(value, float) else list(rows.view(SIZE, -1))
+
+    return {
+        **all_gather(value),
+        "torch tensors": functools.partial(by_tensors, dist.all_gather_into_tensor),
+        "mpi4py buffers": functools.partial(by_tensors, lambda rows, own: WORLD.Allgather(own.numpy(), rows.numpy())),
+    }
 
 
 def gather(value):
@@ -100,7 +179,7 @@ def gather(value):
     return {
         "compmodel": lambda n: cm.gather(value, n % SIZE),
         "torch": by_torch,
-        **with_mpi(lambda communicator, n: communicator.gather(value, n % SIZE)),
+        **with_mpi(lambda communicator, v, n: communicator.gather(v, n % SIZE), value),
     }
 
 
@@ -115,7 +194,7 @@ def scatter(value):
     return {
         "compmodel": lambda n: cm.scatter(values, n % SIZE),
         "torch": by_torch,
-        **with_mpi(lambda communicator, n: communicator.scatter(values, n % SIZE)),
+        **with_mpi(lambda communicator, v, n: communicator.scatter([v] * SIZE, n % SIZE), value),
     }
 
 
@@ -125,7 +204,7 @@ def all_to_all(value):
     return {
         "compmodel": lambda n: cm.all_to_all(values),
         "torch": lambda n: [scatter_from(src) for src in range(SIZE)],
-        **with_mpi(lambda communicator, n: communicator.alltoall(values)),
+        **with_mpi(lambda communicator, v, n: communicator.alltoall([v] * SIZE), value),
     }
 
 
@@ -135,7 +214,7 @@ def send(value):
         dist.recv_object_list(box, src)
         return box[0]
 
-    def between_neighbours(sender, receiver, n):
+    def between_neighbours(sender, receiver, n, value=value):
         if RANK ^ 1 < SIZE:
             return sender(value, RANK ^ 1) if (n + RANK) % 2 else receiver(RANK ^ 1)
         return None
@@ -143,10 +222,7 @@ def send(value):
     return {
         "compmodel": functools.partial(between_neighbours, cm.send, cm.recv),
         "torch": functools.partial(between_neighbours, lambda v, dst: dist.send_object_list([v], dst), by_torch_recv),
-        **{
-            name: functools.partial(between_neighbours, c.send, lambda src, c=c: c.recv(source=src))
-            for name, c in COMMUNICATORS.items()
-        },
+        **with_mpi(lambda c, v, n: between_neighbours(c.send, lambda src: c.recv(source=src), n, v), value),
     }
 
 
@@ -189,6 +265,18 @@ def reduce(value):
         return total
 
     return {"compmodel": lambda n: cm.reduce(value, dst=n % SIZE), "torch": by_torch, "mpi4py": by_mpi}
+
+
+def reduce_scatter(value):
+    def by_torch(n):
+        dist.reduce_scatter_tensor(own := value.new_empty(len(value) // SIZE), value)
+        return own
+
+    def by_mpi(n):
+        WORLD.Reduce_scatter_block(value.numpy(), (own := value.new_empty(len(value) // SIZE)).numpy())
+        return own
+
+    return {"compmodel": lambda n: cm.reduce_scatter(value), "torch": by_torch, "mpi4py": by_mpi}
 
 
 def all_gather_cat(value):
@@ -238,7 +326,7 @@ def all_reduce_async(value):
 def all_gather_on_a_group(value):
     """The last two ranks."""
     members = list(range(SIZE))[-2:]
-    ours, torchs, mpis = cm.new_group(members), dist.new_group(members), WORLD.Split(RANK in members)
+    ours, torchs, mpis = cm.new_group(members), dist.new_group(members), WORLD and WORLD.Split(RANK in members)
 
     def by_torch(n):
         values = [None] * len(members)

@@ -6,6 +6,9 @@ import statistics
 import time
 from collections.abc import Callable
 
+import numpy as np
+import psutil
+
 import compmodel as cm
 from compmodel.collectives.fingerprint import labels_by_path as account
 
@@ -13,7 +16,9 @@ SAMPLES = 5
 SAMPLE_SECONDS = 0.04
 
 
-def compare(contenders: dict[str, Callable[[int], object]], samples: int = SAMPLES) -> dict[str, float]:
+def compare(
+    contenders: dict[str, Callable[[int], object]], samples: int = SAMPLES, seconds: float = SAMPLE_SECONDS
+) -> dict[str, float]:
     """The median seconds per call of each contender. Every rank calls this, and gets the same figures.
 
     A contender is called with the number of the call, by which a broadcast rotates its source.
@@ -23,12 +28,26 @@ def compare(contenders: dict[str, Callable[[int], object]], samples: int = SAMPL
     for name, contender in contenders.items():
         contender(0)
         # Whole rotations, so that every rank is the source equally often.
-        counts[name] = size * math.ceil(SAMPLE_SECONDS / _seconds_per_call(contender, size) / size)
+        counts[name] = size * math.ceil(seconds / _seconds_per_call(contender, size) / size)
     times = {name: [] for name in contenders}
     for _ in range(samples):
         for name, contender in contenders.items():
             times[name].append(_seconds_per_call(contender, counts[name]))
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+    return {name: statistics.median(found) for name, found in times.items()}
+
+
+def traffic(contender):
+    """The bytes and packets that one call puts on all the hosts' links."""
+
+    def sent():
+        cm.barrier()
+        counters = psutil.net_io_counters(pernic=True)["eth0"]
+        return np.array([counters.bytes_sent, counters.packets_sent]) * (cm.get_local_rank() == 0)
+
+    start, idle = sent(), sent()
+    for call in range(count := cm.get_world_size()):
+        contender(call)
+    return cm.all_reduce(sent() - idle - (idle - start)) / count
 
 
 def check_equal(case, contenders):
@@ -40,7 +59,9 @@ def check_equal(case, contenders):
 
 
 def _comparable(result):
-    return result.to_dict("list") if hasattr(result, "columns") else account(result)
+    if hasattr(result, "columns"):
+        return result.to_dict("list")
+    return account(dict(result) if isinstance(result, dict) else result)
 
 
 def _seconds_per_call(contender, count):
