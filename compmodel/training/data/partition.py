@@ -7,13 +7,6 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 
-def block(length: int, part: int, parts: int) -> range:
-    """One of `parts` contiguous blocks that cover `range(length)`. The first blocks are the longer ones."""
-    size, extra = divmod(length, parts)
-    start = part * size + min(part, extra)
-    return range(start, start + size + (part < extra))
-
-
 def strided(start: int, stop: int, rank: int, ranks: int) -> range:
     """The positions from `start` to `stop` that are `rank`'s, when the ranks take turns from position 0 on."""
     return range(start + (rank - start) % ranks, stop, ranks)

@@ -8,8 +8,8 @@ from torch.utils.data import Subset
 
 from compmodel.api import Group
 from compmodel.reporting import name_type
+from compmodel.tensors.shapes import block
 from compmodel.training.data.members import Members
-from compmodel.training.data.partition import block
 
 _BUILTIN = (list, tuple, range, str, bytes)
 _made_for: dict[int, Sequence[int]] = {}

@@ -10,6 +10,7 @@ epoch, and a rank that lacks samples gets them from one that has more.
 import contextlib
 import functools
 import itertools
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -26,6 +27,10 @@ from compmodel.training.data.source import Settings, Source, Step, Steps, length
 from compmodel.training.data.state import Cursor, Position, StreamPart
 
 _TAG = "next batch of a stream"
+_UNREPEATABLE = (
+    "this stream gives other samples each time that it is read, so it cannot be resumed exactly. If it shuffles, seed "
+    "it. If it takes its samples from a shared queue, pass split='none': comparing the ranks' copies has used some up."
+)
 _Report = tuple[int, int, int, str | None, int] | None
 """A chunk without its samples: their number, the worker, and the fields of the cursor. `None` is an exception."""
 
@@ -148,8 +153,9 @@ class StreamSource(Source):
             return itertools.chain(head, chunks)
         # The last rank is on another node, if there is one. A rank that cannot read the stream has no objection.
         if members.rank in {1, members.size - 1} and (own := read_start())[0] and own != expected:
-            # A stream that differs even from itself is random in a way of its own, which does no harm.
             differs = own[1] != expected[1] or _mentions_rank(self.dataset) or read_start() == own
+            if not differs:  # It differs even from itself. Whether it shuffles or is used up cannot be told from here.
+                warnings.warn(_UNREPEATABLE, stacklevel=2)
         if others := list(itertools.compress(members.ranks, all_gather(differs, group=members.group, tag=tag))):
             raise MismatchError(
                 f"this stream gives other samples on {name_ranks(others)} than on rank {members.ranks[0]}, which alone "
