@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Sequence
 
+from compmodel.tensors.shapes import block
+
 
 def strided(start: int, stop: int, rank: int, ranks: int) -> range:
     """The positions from `start` to `stop` that are `rank`'s, when the ranks take turns from position 0 on."""
