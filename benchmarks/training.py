@@ -25,6 +25,8 @@ def mlp(width, depth, between=lambda width: nn.ReLU()):
 MODELS = {
     "1 layer of 64": lambda: mlp(64, 1),
     "50 layers of 64, with batch norm": lambda: mlp(64, 50, nn.BatchNorm1d),
+    "12 layers of 256": lambda: mlp(256, 12),
+    "8 layers of 512": lambda: mlp(512, 8),
     "8 layers of 1,024": lambda: mlp(1024, 8),
 }
 
@@ -61,7 +63,7 @@ def time_metrics():
     report(f"{len(chosen)} metrics", seconds)
 
 
-def time_step(name, model):
+def time_step(name, model, clips):
     inputs, labels = torch.randn(32, model[0].in_features), torch.randint(CLASSES, (32,))
 
     def stepper(wrapped, adapt):
@@ -70,6 +72,8 @@ def time_step(name, model):
         def step(call):
             optimizer.zero_grad()
             nn.functional.cross_entropy(wrapped(inputs.to(cm.device())), labels.to(cm.device())).backward()
+            if clips:
+                nn.utils.clip_grad_norm_(wrapped.parameters(), 1.0)
             optimizer.step()
             if cm.device().type == "cuda":
                 torch.cuda.synchronize()
@@ -82,7 +86,7 @@ def time_step(name, model):
         for step in steps.values():
             step(call)
     torch.testing.assert_close(list(ours.parameters()), list(plain.parameters()))
-    report(name, compare(steps))
+    report(name + ", clipped" * clips, compare(steps, samples=15))
 
 
 def main():
@@ -91,7 +95,8 @@ def main():
     time_metrics()
     show("a training step, microseconds", "DDP", "compmodel", "speed-up")
     for name, build in MODELS.items():
-        time_step(name, build())
+        for clips in (False, True):
+            time_step(name, build(), clips)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ from compmodel.topology import Launch, Topology
 from compmodel.training.control.one_rank import one_rank_first, one_rank_only
 from compmodel.training.control.stop import StopSignal
 from compmodel.training.data import Loader, auto_dataloader, shard
-from compmodel.training.gradients import auto_model, auto_optim, no_sync
+from compmodel.training.gradients import auto_model, auto_optim, loss_weight, no_sync
 from compmodel.training.modules import unwrap
 from compmodel.training.state import broadcast_optimizer_state, broadcast_parameters
 from compmodel.wire.guard import allow, allow_pickle
@@ -99,6 +99,7 @@ __all__ = [
     "get_world_size",
     "hostname",
     "initialize",
+    "loss_weight",
     "new_group",
     "no_sync",
     "one_rank_first",

@@ -9,7 +9,7 @@ import pytest
 import support
 import torch
 import torch.distributed as dist
-from training.gradients.test_averaging import assert_same_state, mlp, noise, on_gloo, restart_without_ddp
+from training.helpers import assert_same_state, mlp, noise, on_gloo, restart_without_ddp
 
 import compmodel as cm
 

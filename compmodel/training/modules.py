@@ -3,11 +3,13 @@
 import itertools
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from compmodel import torch_private
 from compmodel.reporting import name_type
 
 
@@ -22,11 +24,10 @@ def layers(model: nn.Module) -> Iterator[nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not a {name_type(type(model))}")
     yield model
-    compiler = sys.modules.get("torch._dynamo.eval_frame")  # Importing it takes a second.
     if isinstance(model, DistributedDataParallel | DataParallel):
         yield from layers(model.module)
-    elif compiler and isinstance(model, compiler.OptimizedModule):
-        yield from layers(model._orig_mod)
+    elif (inner := torch_private.compiled_module(model)) is not None:
+        yield from layers(inner)
 
 
 def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -38,7 +39,21 @@ def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether it is a plain block of numbers, which a collective can write into."""
-    return tensor.layout is torch.strided and not tensor.is_quantized
+    return tensor.layout is torch.strided and not tensor.is_quantized and not torch_private.is_wrapper_subclass(tensor)
+
+
+def mesh_of(tensor: torch.Tensor) -> Any:
+    """The device mesh of a DTensor, or `None` for any other tensor."""
+    package = sys.modules.get("torch.distributed.tensor")  # It is slow to import, and not in every build.
+    return tensor.device_mesh if package and isinstance(tensor, package.DTensor) else None
+
+
+def plain_parts(name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The tensors, by name, that hold the data of `tensor`. A subclass such as a quantized weight may have several."""
+    parts = {}
+    for attribute, inner in torch_private.inner_tensors(tensor).items() if tensor.layout is torch.strided else ():
+        parts |= plain_parts(f"{name}.{attribute}", inner)
+    return parts if parts and torch_private.is_wrapper_subclass(tensor) else {name: tensor, **parts}
 
 
 def place_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
@@ -56,10 +71,7 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Give `tensor` the insides of `other`. It stays the same object, for the sake of an optimizer that holds it."""
     vars(other).update(vars(tensor))
     torch.utils.swap_tensors(tensor, other)
-    # The object keeps its tables of hooks, but autograd would never look at them again unless they are set anew.
-    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(tensor, table)) is not None:
-            setattr(tensor, table, hooks)
+    torch_private.reinstall_hooks(tensor)
 
 
 def move(module: nn.Module, device: torch.device) -> None:

@@ -1,6 +1,6 @@
 """Giving every rank the weights, or the optimizer state, of one."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +9,12 @@ from torch import nn
 from compmodel.api import all_reduce, assert_same, broadcast
 from compmodel.reporting import name_type
 from compmodel.runtime import getters
-from compmodel.training.modules import become, is_dense, move, named_tensors, put_tensor, unwrap
+from compmodel.training.modules import become, is_dense, mesh_of, move, named_tensors, plain_parts, put_tensor, unwrap
 from compmodel.tree.walker import flatten
 
 
-class _Blueprint(NamedTuple):
-    """What it takes to make room for one of the source's tensors."""
+class _TensorSpec(NamedTuple):
+    """What it takes to allocate one of the source's tensors."""
 
     first_name: str
     """Tied tensors have the same one."""
@@ -36,6 +36,7 @@ def broadcast_parameters(module_or_state: Any, src: int = 0) -> None:
         raise TypeError(f"expected a module or its state_dict(), not a {name_type(type(state))}")
     leaves: list[Any] = []
     flatten(state, leaves)
+    _check_unsharded(("a tensor of this state", leaf) for leaf in leaves)
     if all_reduce(any(getattr(leaf, "is_meta", False) for leaf in leaves), "any", tag="broadcast_parameters"):
         raise ValueError("a state_dict() on the meta device cannot give its module memory. Pass the module itself.")
     received = broadcast(state, src, inplace=True, tag="broadcast_parameters")
@@ -49,16 +50,19 @@ def share_module(
     """`broadcast_parameters` for a module, but for the `skipped` names. It is first moved to `device`, if given."""
     if lazy := [name for name, tensor in named_tensors(module).items() if nn.parameter.is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]} belongs to a lazy module, and has no shape yet. Run one batch through it first.")
+    _check_unsharded(item for item in named_tensors(module).items() if item[0] not in skipped)
     is_source = getters.get_rank() == src
-    blueprints, extra_states = broadcast(_describe(module) if is_source else None, src, tag="broadcast_parameters")
-    if hollow := [name for name, blueprint in blueprints.items() if blueprint.device_kind == "meta"]:
+    specs, extra_states = broadcast(_describe(module) if is_source else None, src, tag="broadcast_parameters")
+    if on_meta := [name for name, spec in specs.items() if spec.device_kind == "meta"]:
         raise ValueError(
-            f"{hollow[0]} is on the meta device on rank {src}, so there is nothing to send. Load the weights there."
+            f"{on_meta[0]} is on the meta device on rank {src}, so there is nothing to send. Load the weights there."
         )
-    _materialize(module, blueprints)
+    _materialize(module, specs)
     if device is not None:
         move(module, device)
-    tensors = {name: tensor for name, tensor in named_tensors(module).items() if name not in skipped}
+    tensors: dict[str, torch.Tensor] = {}
+    for name, tensor in named_tensors(module).items():
+        tensors |= {} if name in skipped else plain_parts(name, tensor)
     others = {name: tensors.pop(name) for name, tensor in list(tensors.items()) if not is_dense(tensor)}
     broadcast(tensors, src, inplace=True, tag="broadcast_parameters")
     others = broadcast(others, src, tag="broadcast_parameters")
@@ -75,6 +79,7 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, src: int = 0) ->
     It need not have taken a step on the other ranks. Its groups must hold parameters of the same shapes everywhere.
     """
     check_optimizer(optimizer)
+    _check_unsharded(("a parameter of this optimizer", p) for group in optimizer.param_groups for p in group["params"])
     shapes = [[tuple(parameter.shape) for parameter in group["params"]] for group in optimizer.param_groups]
     assert_same({"class": name_type(type(optimizer)), "shapes": shapes}, tag="broadcast_optimizer_state")
     is_source = getters.get_rank() == src
@@ -89,10 +94,19 @@ def check_optimizer(optimizer: object) -> None:
         raise TypeError(f"expected a torch.optim.Optimizer, not a {name_type(type(optimizer))}")
 
 
-def _describe(module: nn.Module) -> tuple[dict[str, _Blueprint], dict[str, Any]]:
+def _check_unsharded(named: Iterable[tuple[str, Any]]) -> None:
+    for name, tensor in named:
+        if mesh_of(tensor) is not None:
+            raise ValueError(
+                f"{name} is a DTensor, so one rank's shard would overwrite the others. A model under fully_shard needs "
+                "no cm.auto_model. To load one, use torch.distributed.checkpoint.state_dict with broadcast_from_rank0."
+            )
+
+
+def _describe(module: nn.Module) -> tuple[dict[str, _TensorSpec], dict[str, Any]]:
     first_names: dict[int, str] = {}
-    blueprints = {
-        name: _Blueprint(first_names.setdefault(id(tensor), name), tensor.dtype, tensor.device.type)
+    specs = {
+        name: _TensorSpec(first_names.setdefault(id(tensor), name), tensor.dtype, tensor.device.type)
         for name, tensor in named_tensors(module).items()
     }
     extra_states = {
@@ -100,19 +114,19 @@ def _describe(module: nn.Module) -> tuple[dict[str, _Blueprint], dict[str, Any]]
         for name, part in module.named_modules()
         if type(part).get_extra_state is not nn.Module.get_extra_state
     }
-    return blueprints, extra_states
+    return specs, extra_states
 
 
-def _materialize(module: nn.Module, blueprints: dict[str, _Blueprint]) -> None:
+def _materialize(module: nn.Module, specs: dict[str, _TensorSpec]) -> None:
     tensors = named_tensors(module)
-    for name in [name for name, tensor in tensors.items() if tensor.is_meta and name in blueprints]:
-        first_name, dtype, device_kind = blueprints[name]
+    for name in [name for name, tensor in tensors.items() if tensor.is_meta and name in specs]:
+        first_name, dtype, device_kind = specs[name]
         tensor = tensors[name]
         if first_name != name and first_name in tensors and tensors[first_name].shape == tensor.shape:
             put_tensor(module, name, tensors[first_name])
         elif tensor.is_meta:
             own = getters.device()
-            room = torch.empty_like(tensor, dtype=dtype, device=own if own.type == device_kind else device_kind)
+            allocated = torch.empty_like(tensor, dtype=dtype, device=own if own.type == device_kind else device_kind)
             if isinstance(tensor, nn.Parameter):
-                room = nn.Parameter(room, tensor.requires_grad)
-            become(tensor, room)
+                allocated = nn.Parameter(allocated, tensor.requires_grad)
+            become(tensor, allocated)

@@ -10,7 +10,7 @@ from compmodel import api
 from compmodel.collectives.group import Group
 from compmodel.reporting import name_type
 from compmodel.runtime.session import joined
-from compmodel.training.gradients.means import average_gradients, usage_of
+from compmodel.training.gradients.reduction import average_gradients, usage_of
 from compmodel.workspace.handles import Placeholder
 from compmodel.workspace.programs import Program, wrong_count
 from compmodel.workspace.rounds import tell_the_others

@@ -84,7 +84,7 @@ def _taking_turns(is_first: bool, tag: str, timeout: Timeout) -> Iterator[None]:
         yield
     except BaseException as error:
         # A collective in the block has met the others in place of this one, and they have raised already.
-        if not (isinstance(error, MismatchError) and tag in str(error)):
+        if not isinstance(error, MismatchError):
             with contextlib.suppress(Error):  # The block's own error says more.
                 meet(describe_failure(error))
         raise

@@ -1,9 +1,6 @@
 """`auto_model`, `auto_optim` and `no_sync`: data-parallel training, the same on every backend."""
 
 import contextlib
-import gc
-import inspect
-import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -13,23 +10,25 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from compmodel.api import assert_same, broadcast
+from compmodel.api import broadcast
 from compmodel.collectives.signature import check_wire_dtype
 from compmodel.runtime.session import joined
+from compmodel.torch_private import ddp_ignored_names, is_fsdp1_parameter
+from compmodel.training.gradients import ddp, step_check
 from compmodel.training.gradients.averager import Averager, averager_of
 from compmodel.training.gradients.batchnorm import synchronize_batch_norms
-from compmodel.training.gradients.replicas import DdpReplica, PlainReplica, ignored_names, is_ours
-from compmodel.training.gradients.slots import can_learn, is_left_alone, release, slot_of
-from compmodel.training.modules import layers, move
+from compmodel.training.gradients.parameters import can_learn, is_ignored, release, state_of
+from compmodel.training.gradients.replica import Replica
+from compmodel.training.modules import layers, mesh_of, move
 from compmodel.training.state import check_optimizer, share_module
 
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
 
-_DDP_OPTIONS = tuple(inspect.signature(DistributedDataParallel).parameters)[1:]
-# torch 2.13 renamed the option. The first is the one that this torch prefers.
-_BUFFER_OPTIONS: list[str] = [name for name in ("forward_sync_buffers", "broadcast_buffers") if name in _DDP_OPTIONS]
 # With these the program arranges the reduction itself, perhaps over only some of the ranks.
 _OWN_ARRANGEMENTS = ("process_group", "device_mesh", "delay_all_reduce_named_params", "mixed_precision")
+
+# The FSDP2 modules that are in a `no_sync` block.
+_paused_fsdp: set[int] = set()
 
 
 def auto_model(model: nn.Module, sync_bn: bool = False, **ddp_options: Any) -> nn.Module:
@@ -41,19 +40,23 @@ def auto_model(model: nn.Module, sync_bn: bool = False, **ddp_options: Any) -> n
     """
     if any(isinstance(layer, DistributedDataParallel) for layer in layers(model)):
         raise ValueError("this model is in DDP already. Pass cm.unwrap(model).")
-    if unknown := [name for name in ddp_options if name not in _DDP_OPTIONS]:
-        raise TypeError(f"{unknown[0]}= is not an option of DDP. Its options are: {', '.join(_DDP_OPTIONS)}.")
+    if unknown := [name for name in ddp_options if name not in ddp.DDP_OPTIONS]:
+        raise TypeError(f"{unknown[0]}= is not an option of DDP. Its options are: {', '.join(ddp.DDP_OPTIONS)}.")
     session = joined()
     device, has_peers = session.model.device, session.world.size > 1
     uses_ddp = has_peers and session.model.start_process_group()
+    if uses_ddp and ddp_options.get("process_group") is dist.group.WORLD:
+        del ddp_options["process_group"]
     arranged = [name for name in _OWN_ARRANGEMENTS if ddp_options.get(name) is not None]
     if arranged and has_peers and not uses_ddp:
         raise ValueError(f"{arranged[0]}= needs torch's DDP, which the {session.name} backend does not have")
+    if has_peers:
+        _check_embeddings(model)
 
-    averager, released = averager_of(session), release(model.parameters())
+    released = release(model.parameters())
     if ddp_options.get("init_sync", True) and not arranged:
-        share_module(model, 0, ignored_names(model), device)
-        if "init_sync" in inspect.signature(DistributedDataParallel).parameters:  # From torch 2.7.
+        share_module(model, 0, ddp_ignored_names(model), device)
+        if "init_sync" in ddp.DDP_OPTIONS:  # From torch 2.7.
             ddp_options["init_sync"] = False
     else:
         move(model, device)
@@ -67,16 +70,31 @@ def auto_model(model: nn.Module, sync_bn: bool = False, **ddp_options: Any) -> n
     if arranged:
         return DistributedDataParallel(model, **ddp_options)
 
-    shares_buffers = False not in [ddp_options.pop(name, None) for name in _BUFFER_OPTIONS]
-    if uses_ddp and any(parameter.requires_grad for parameter in model.parameters()):
-        model = _in_ddp(model, ddp_options)
-        DdpReplica(model, averager, shares_buffers)
+    step_check.install()
+    averager = averager_of(session)
+    shares_buffers = False not in [ddp_options.pop(name, None) for name in ddp.BUFFER_OPTIONS]
+    if uses_ddp:
+        ddp.check_sync_batch_norms(model)
+        model = ddp.wrap(model, averager, shares_buffers, ddp_options)
     else:
-        PlainReplica(model, averager, shares_buffers)
-    for parameter, wire_dtype in released:
-        if slot := slot_of(parameter):
-            slot.wire_dtype = wire_dtype
+        Replica(model, averager, shares_buffers)
+    for parameter, earlier in released:
+        if state := state_of(parameter):
+            state.wire_dtype, state.optimizer = earlier.wire_dtype, earlier.optimizer
     return model
+
+
+def _check_embeddings(model: nn.Module) -> None:
+    ignored = ddp_ignored_names(model)
+    for path, part in model.named_modules():
+        name = f"{path}.weight".lstrip(".")
+        is_rescaled = isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None
+        if is_rescaled and part.weight.requires_grad and name not in ignored:
+            raise ValueError(
+                f"{name} has max_norm={part.max_norm}, so each rank would rescale only the rows that it looks up, and "
+                "the ranks would drift apart. Leave max_norm out, and after each optimizer step call "
+                f"weight.detach().renorm_({part.norm_type}, 0, {part.max_norm})."
+            )
 
 
 def _with_sync_bn(model: nn.Module, uses_torchs: bool, process_group: Any) -> nn.Module:
@@ -86,15 +104,6 @@ def _with_sync_bn(model: nn.Module, uses_torchs: bool, process_group: Any) -> nn
         raise ValueError("sync_bn=True over a process_group needs a GPU. On the CPU it spans all ranks.")
     synchronize_batch_norms(model)
     return model
-
-
-def _in_ddp(model: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
-    # These decide how DDP lays out its buckets, which it would add up without a word if they differed.
-    ignored = ignored_names(model)
-    layouts = {name: p.requires_grad and p.stride() for name, p in model.named_parameters() if name not in ignored}
-    assert_same(layouts, tag="auto_model: strides and requires_grad")
-    options[_BUFFER_OPTIONS[0]] = False  # The replica shares the buffers.
-    return DistributedDataParallel(model, **options)
 
 
 def auto_optim(optimizer: _Optimizer, wire_dtype: torch.dtype | str | None = None) -> _Optimizer:
@@ -108,16 +117,50 @@ def auto_optim(optimizer: _Optimizer, wire_dtype: torch.dtype | str | None = Non
     cast_to = check_wire_dtype(wire_dtype)
     if session.world.size == 1:
         return optimizer
+    step_check.install()
     averager, reference = averager_of(session), weakref.ref(optimizer)
-    _adopt(averager, [parameter for group in optimizer.param_groups for parameter in group["params"]], cast_to)
+    _adopt(averager, optimizer, 0, cast_to)
 
     def add_param_group(param_group: dict[str, Any]) -> None:
         owner: Any = reference()
         type(owner).add_param_group(owner, param_group)
-        _adopt(averager, owner.param_groups[-1]["params"], cast_to)
+        _adopt(averager, owner, len(owner.param_groups) - 1, cast_to)
 
     optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
     return optimizer
+
+
+def _adopt(averager: Averager, optimizer: torch.optim.Optimizer, first: int, wire_dtype: torch.dtype | None) -> None:
+    """Watch the parameters of the optimizer's groups, from the `first` on."""
+    named = [
+        (group["param_names"][place] if "param_names" in group else f"param_groups[{number}]['params'][{place}]", p)
+        for number, group in enumerate(optimizer.param_groups[first:], first)
+        for place, p in enumerate(group["params"])
+    ]
+    size = averager.world.size
+    new = [
+        p
+        for name, p in named
+        if can_learn(p) and not (averager.state_of(p) or is_ignored(p) or _is_sharded(name, p, size))
+    ]
+    new = ddp.outside_the_programs_ddps(new)
+    broadcast(new, 0, inplace=True, group=averager.world, tag="auto_optim")
+    chosen = set(map(id, new))
+    for name, parameter in named:
+        if id(parameter) in chosen or averager.state_of(parameter):
+            state = averager.watch(parameter, name)
+            state.wire_dtype, state.optimizer = wire_dtype, weakref.ref(optimizer)
+
+
+def _is_sharded(name: str, parameter: torch.Tensor, world_size: int) -> bool:
+    """Whether FSDP or a DTensor's mesh reduces the gradient. It raises for a mesh that does so over only some ranks."""
+    if (mesh := mesh_of(parameter)) is not None and mesh.size() < world_size:
+        raise ValueError(
+            f"{name} is a DTensor on {mesh.size()} of the {world_size} ranks, and cm.auto_optim cannot average it with "
+            "its replicas on the others. Apply fully_shard over the data-parallel dimension of the mesh. "
+            "If it has no replicas, use the optimizer without cm.auto_optim."
+        )
+    return mesh is not None or is_fsdp1_parameter(parameter)
 
 
 @contextlib.contextmanager
@@ -130,37 +173,25 @@ def no_sync(model: nn.Module) -> Iterator[None]:
         for layer in layers(model):
             if hasattr(type(layer), "no_sync"):
                 stack.enter_context(layer.no_sync())  # type: ignore[operator]
-        slots = [slot for slot in map(slot_of, model.parameters()) if slot]
-        for slot in slots:
-            slot.pauses += 1
+        for part in model.modules():
+            if hasattr(type(part), "set_requires_gradient_sync") and id(part) not in _paused_fsdp:
+                stack.enter_context(_pausing_fsdp(part))
+        states = [state for state in map(state_of, model.parameters()) if state]
+        for state in states:
+            state.pauses += 1
         try:
             yield
         finally:
-            for slot in slots:
-                slot.pauses -= 1
+            for state in states:
+                state.pauses -= 1
 
 
-def _adopt(averager: Averager, parameters: list[torch.Tensor], wire_dtype: torch.dtype | None) -> None:
-    new = [
-        p for p in parameters if can_learn(p) and not (averager.is_watching(p) or is_left_alone(p) or _is_sharded(p))
-    ]
-    if new and dist.is_available() and dist.is_initialized():
-        taken = _in_the_programs_ddps()
-        new = [parameter for parameter in new if id(parameter) not in taken]
-    broadcast(new, 0, inplace=True, group=averager.world, tag="auto_optim")
-    for slot in averager.watch([*new, *filter(averager.is_watching, parameters)]):
-        slot.wire_dtype = wire_dtype
-
-
-def _is_sharded(parameter: torch.Tensor) -> bool:
-    tensors = sys.modules.get("torch.distributed.tensor")
-    return bool(tensors and isinstance(parameter, tensors.DTensor)) or hasattr(parameter, "_fsdp_flattened")
-
-
-def _in_the_programs_ddps() -> set[int]:
-    """The ids of the parameters that some DDP holds. A parameter has no link to its DDP, so all of them are sought."""
-    gc.collect()  # A discarded one averages nothing.
-    ddps = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
-    return {
-        id(parameter) for ddp in ddps if hasattr(ddp, "reducer") and not is_ours(ddp) for parameter in ddp.parameters()
-    }
+@contextlib.contextmanager
+def _pausing_fsdp(module: Any) -> Iterator[None]:
+    module.set_requires_gradient_sync(False, recurse=False)
+    _paused_fsdp.add(id(module))
+    try:
+        yield
+    finally:
+        _paused_fsdp.remove(id(module))
+        module.set_requires_gradient_sync(True, recurse=False)

@@ -1,52 +1,72 @@
-"""What gradient averaging needs of the autograd engine. torch has no public names for most of it."""
+"""What gradient averaging needs to know of a backward pass and of its graph."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
+from compmodel import torch_private
 
-def current_pass() -> int:
-    """A number for the backward pass that is running."""
-    return torch._C._current_graph_task_id()
+_COMMUNICATING_PACKAGES = ("compmodel", "torch.distributed")
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From a hook: run `callback` as the last thing that the program's `backward()` does, after DDP has finished."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
+    """From a hook: run `callback` as the last thing that the program's `backward()` does."""
 
     def at_end_of_pass() -> None:
         # Reentrant checkpointing runs a pass of its own inside a node of the program's.
-        if (outer := torch._C._current_autograd_node()) is None:
-            queue(callback)
-            return
+        if torch_private.current_node() is None:
+            torch_private.queue_callback(callback)
+        else:
+            after_node(lambda: after_backward(callback))
 
-        def in_outer_pass(*gradients: object) -> None:
-            handle.remove()
-            queue(at_end_of_pass)
+    torch_private.queue_callback(at_end_of_pass)
 
-        handle = outer.register_hook(in_outer_pass)
 
-    queue(at_end_of_pass)
+def after_node(callback: Callable[[], None]) -> None:
+    """From a hook: run `callback` once, when the running node and the rest of its hooks are done."""
+
+    def hook(*gradients: object) -> None:
+        handle.remove()
+        callback()
+
+    handle = torch_private.current_node().register_hook(hook)
 
 
 @contextlib.contextmanager
-def unfrozen(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Let frozen parameters take hooks and gradients for a moment."""
-    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
-    for parameter in frozen:
-        parameter.requires_grad_(True)
+def unfrozen(parameter: torch.Tensor) -> Iterator[None]:
+    """Let a frozen parameter take a hook."""
+    was_learning = parameter.requires_grad
+    parameter.requires_grad_(True)
     try:
         yield
     finally:
-        for parameter in frozen:
-            parameter.requires_grad_(False)
+        parameter.requires_grad_(was_learning)
 
 
-def zero_gradient(parameter: torch.Tensor, is_sparse: bool) -> torch.Tensor:
-    """What a rank that did not use `parameter` adds to the average. A sparse one is laid out as an embedding's."""
-    if not is_sparse:
-        return torch.zeros_like(parameter)
-    rows = torch.empty(1, 0, dtype=torch.long, device=parameter.device)
-    values = parameter.new_empty(0, *parameter.shape[1:])
-    return torch.sparse_coo_tensor(rows, values, parameter.shape, check_invariants=False)
+def accumulator_of(parameter: torch.Tensor) -> Any:
+    """The node that writes `parameter.grad`. While it is held, only a cast or a move replaces it."""
+    with torch.enable_grad():
+        return get_gradient_edge(parameter).node
+
+
+def backward_communicates(outputs: Iterable[object]) -> bool:
+    """Whether the backward pass from these tensors runs a function that uses compmodel or `torch.distributed`."""
+    stack = [output.grad_fn for output in outputs if isinstance(output, torch.Tensor)]
+    nodes = set()
+    while stack:
+        if (node := stack.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            stack += [following for following, _ in node.next_functions]
+    return any(map(_communicates, set(map(torch_private.function_of, nodes)) - {None}))
+
+
+def _communicates(function: Any) -> bool:
+    backward = inspect.unwrap(function.backward)
+    names = backward.__code__.co_names if inspect.isfunction(backward) else ()
+    used = [function, *(backward.__globals__.get(name) for name in names)]
+    origins = [item.__name__ if inspect.ismodule(item) else getattr(item, "__module__", None) for item in used]
+    return "distributed" in names or any(str(origin).startswith(_COMMUNICATING_PACKAGES) for origin in origins)

@@ -1,0 +1,146 @@
+"""Every use of a name that torch does not promise to keep. `tests/test_torch_private.py` says which one has gone.
+
+Names are looked up when they are used, so that the loss of one breaks only the feature that needs it.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Autograd
+
+
+def current_graph_task() -> int:
+    """A number for the backward pass that is running. A pass inside another has its own."""
+    return torch._C._current_graph_task_id()
+
+
+def current_node() -> Any:
+    """The node of the graph whose backward function is running, or `None`."""
+    return torch._C._current_autograd_node()
+
+
+def queue_callback(callback: Callable[[], None]) -> None:
+    """Run `callback` at the end of the backward pass that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_execute(node: Any) -> bool:
+    """Whether a node is part of the backward pass that is running."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that made a node, or `None` for a node written in C++."""
+    return getattr(node, "_forward_cls", None)
+
+
+def reinstall_hooks(tensor: torch.Tensor) -> None:
+    """After `swap_tensors` a tensor keeps its tables of hooks, but autograd ignores them until they are set again."""
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, table)) is not None:
+            setattr(tensor, table, hooks)
+
+
+# Tensors
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A number that grows with each write into the tensor."""
+    return tensor._version
+
+
+def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The elements of the tensors in one vector. One contiguous tensor is not copied."""
+    return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+
+
+def unflatten(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Views of the result of `flatten`, with the shapes of `like`."""
+    return torch._utils._unflatten_dense_tensors(flat, like)  # type: ignore[no-any-return]
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """`target.copy_(source)` for each pair, in a few kernels."""
+    if targets:
+        torch._foreach_copy_(tuple(targets), tuple(sources))
+
+
+def norm_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """The Euclidean norm of each tensor."""
+    return torch._foreach_norm(tuple(tensors)) if tensors else ()
+
+
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Whether its class carries out all operations itself, on other tensors. It may have no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The tensors, by attribute, that belong to a subclass, such as the scales of a quantized weight."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    attributes = {} if type(tensor) in (torch.Tensor, nn.Parameter) else vars(tensor)
+    return {name: value for name, value in attributes.items() if torch.is_tensor(value) and value is not tensor}
+
+
+# The compiler
+
+
+def uncompiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without the second that importing the compiler takes."""
+    disabled = torch._disable_dynamo(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
+
+
+def compiled_module(module: nn.Module) -> nn.Module | None:
+    """The module that was given to `torch.compile`, if `module` is its result."""
+    compiler = sys.modules.get("torch._dynamo.eval_frame")
+    return module._orig_mod if compiler and isinstance(module, compiler.OptimizedModule) else None
+
+
+# DDP and FSDP
+
+
+def ddp_ignored_names(module: nn.Module) -> frozenset[str]:
+    """The tensors that the program has told DDP to leave alone, because they differ between the ranks."""
+    return frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def is_fsdp1_parameter(parameter: torch.Tensor) -> bool:
+    """Whether `FullyShardedDataParallel` has taken the parameter."""
+    return hasattr(parameter, "_fsdp_flattened")
+
+
+def join_expects_backward(ddp: Any) -> bool:
+    """On a rank that has left torch's `Join`: answer DDP's forward pass, and say whether the others will average."""
+    return bool(ddp._check_global_requires_backward_grad_sync(is_joined_rank=True))
+
+
+class IdleReducer:
+    """Stands in for DDP's C++ reducer and its logger. DDP's forward pass calls these methods, and they do nothing."""
+
+    strs_map: dict[str, str] = {}  # noqa: RUF012 (never written)
+    ints_map: dict[str, int] = {}  # noqa: RUF012
+
+    def __init__(self, ddp: Any) -> None:
+        ddp.reducer = ddp.logger = self
+        ddp._divide_by_initial_world_size = True  # Read under `Join`, and only passed on to the reducer.
+
+    def _ignore(self, *args: object) -> None:
+        pass
+
+    prepare_for_forward = prepare_for_backward = set_runtime_stats_and_log = set_error_and_log = _ignore
+    _rebuild_buckets = _delay_all_reduce = _set_forward_pass_work_handle = _set_static_graph = _ignore
+
+    def _get_ddp_logging_data(self) -> "IdleReducer":
+        return self
