@@ -10,29 +10,39 @@ pass learn that, and leave the remaining buckets for the end.
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from compmodel import torch_private
 from compmodel.api import all_gather, all_reduce
 from compmodel.errors import MismatchError, UsageError
 from compmodel.reporting import call_site
 from compmodel.runtime.session import Session, active
-from compmodel.torch_private import current_graph_task
 from compmodel.training.gradients.autograd import after_backward, after_node
 from compmodel.training.gradients.buckets import Reducer
 from compmodel.training.gradients.checksums import Checksums, digest
 from compmodel.training.gradients.join import UnevenInputs
 from compmodel.training.gradients.parameters import ParameterState, add_state, state_of
-from compmodel.training.gradients.reduction import DENSE, average_gradients, usage_of
+from compmodel.training.gradients.reduction import DENSE, SMALL_BYTES, average_gradients, usage_of
 
-# The fields of a meeting. Each is a number of at least 0, or `None` on a rank that has nothing to say.
-_PROPOSAL, _USAGE, _CHECKSUMS, _HAS_JOINED = range(4)
-_END_OF_PASS = 0
-_NOTHING = -(1 << 62)
+_NO_GRADIENTS = torch.empty(0, dtype=torch.float32, device="cpu")
 _SEARCH_EVERY = 64
+
+
+class _Status(NamedTuple):
+    """What a rank says at a meeting. Its size does not grow with the model."""
+
+    proposal: int | None
+    """The reducer whose next bucket is ready, or `None` at the end of the pass."""
+    usage: int | None = None
+    """A digest of the usage table."""
+    checksums: int | None = None
+    """A digest of the parameters, if a step has taken their checksums."""
+    has_joined: bool = False
+
 
 averagers: "weakref.WeakKeyDictionary[Session, Averager]" = weakref.WeakKeyDictionary()
 
@@ -89,7 +99,7 @@ class Averager:
         if state.is_paused():
             return
         # By the number of the pass, since one that raised never reached its end.
-        if self._graph_task != (graph_task := current_graph_task()):
+        if self._graph_task != (graph_task := torch_private.current_graph_task()):
             self._graph_task, self._is_due = graph_task, True
             after_backward(self._end_pass)
         if state.replica and (reducer := state.replica.reducer) and not self.world.is_closed:
@@ -100,7 +110,7 @@ class Averager:
 
     def _launch_ready(self, reducer: Reducer) -> None:
         while self._overlaps and reducer.is_next_ready():
-            self._overlaps = not self._meet([1 + reducer.number, None, None, None])[_PROPOSAL]
+            self._overlaps = len(self._meet(_Status(reducer.number))) == 1
             if self._overlaps:
                 reducer.launch_next()
 
@@ -121,34 +131,58 @@ class Averager:
         """Average the gradients of a pass. A rank that `has_joined` adds zeros. Returns false if all ranks have."""
         self._model.flush()
         table = self._usage_table(has_joined)
+        used = self._used_parameters(table)
+        small = self._small_gradients(used)
         checksums = digest([taken.values() for taken in self.checksums]) if self.checksums else None
-        fields = [_END_OF_PASS, digest(table.tobytes()), checksums, int(has_joined)]
-        while (differs := self._meet(fields))[_PROPOSAL]:
-            pass
-        self._overlaps, self.checksums = True, []
-        self.drifts += differs[_CHECKSUMS]
-        if has_joined and not differs[_HAS_JOINED]:
-            return False
-        self.uneven.update(all_gather(has_joined, group=self.world, tag="join") if differs[_HAS_JOINED] else ())
-        if differs[_USAGE]:
-            all_reduce(table, "max", inplace=True, group=self.world, tag="used parameters")
-        self._used = {state for state in self._used if state.is_paused()}
-        self.passes += 1
+        status = _Status(None, digest(table.tobytes()), checksums, has_joined)
         with torch.no_grad():
-            self._reduce(table, has_joined)
+            flat = torch_private.flatten(small) if small else _NO_GRADIENTS
+            means = self._meet(status, flat)
+            while any(other.proposal is not None for other in means):
+                means = self._meet(status, flat)
+            self._overlaps, self.checksums = True, []
+            self.drifts += len({other.checksums for other in means} - {None}) > 1
+            if all(other.has_joined for other in means):
+                return False
+            is_uneven = any(other.has_joined for other in means)
+            self.uneven.update(all_gather(has_joined, group=self.world, tag="join") if is_uneven else ())
+            if any(other.usage != status.usage for other in means):
+                all_reduce(table, "max", inplace=True, group=self.world, tag="used parameters")
+                used = self._used_parameters(table)
+            self._used = {state for state in self._used if state.is_paused()}
+            self.passes += 1
+            for parameter in used.values() if has_joined else ():
+                parameter.grad = None
+            if small and len(means) == 1:
+                torch_private.copy_each(small, torch_private.unflatten(means[status], small))
+            else:
+                self._reduce(used, table)
+            self._complete(used, table)
         return True
 
-    def _meet(self, fields: Sequence[int | None]) -> list[bool]:
-        """For each field, whether it differs between the ranks. The call's size does not grow with the model."""
-        cells = [_NOTHING if field is None else sign * field for field in fields for sign in (1, -1)]
+    def _meet(self, status: _Status, gradients: torch.Tensor = _NO_GRADIENTS) -> dict[_Status, torch.Tensor]:
+        """Each status that some rank has, with the mean of those ranks' gradients. It is quickest if all have one."""
         try:
-            greatest = all_reduce(np.array(cells, np.int64), "max", group=self.world, tag="backward").tolist()
+            means = all_reduce({tuple(status): gradients}, "mean", missing="skip", group=self.world, tag="backward")
         except MismatchError:
             self._overlaps = True
             for reducer in self._reducers:
                 reducer.restart()
             raise
-        return [most > -least for most, least in zip(greatest[::2], greatest[1::2], strict=True)]
+        return {_Status(*key): mean for key, mean in means.items()}
+
+    def _used_parameters(self, table: np.ndarray) -> dict[ParameterState, torch.Tensor]:
+        states = [self._states[number] for number in np.flatnonzero(table[0]).tolist()]
+        return {state: parameter for state in states if (parameter := state.parameter()) is not None}
+
+    def _small_gradients(self, used: dict[ParameterState, torch.Tensor]) -> list[torch.Tensor]:
+        """All the gradients, if they are few and plain enough to travel with the meeting, which saves a call."""
+        gradients: list[Any] = [parameter.grad for parameter in used.values()]
+        if any(state.wire_dtype or (state.replica and state.replica.reducer) for state in used):
+            return []
+        kinds = {(gradient.dtype, gradient.is_cpu and not gradient.is_sparse) for gradient in gradients}
+        is_plain = len(kinds) == 1 and kinds.pop()[1]
+        return gradients if is_plain and sum([gradient.nbytes for gradient in gradients]) <= SMALL_BYTES else []
 
     def _usage_table(self, has_joined: bool) -> np.ndarray:
         """For each parameter: how this rank has used it, and the two flags of `Bucket.report`."""
@@ -161,14 +195,8 @@ class Averager:
                 bucket.report(stale, in_flight)
         return np.frombuffer(usage + stale + in_flight, np.int8).reshape(3, self.count)
 
-    def _reduce(self, table: np.ndarray, has_joined: bool) -> None:
+    def _reduce(self, used: dict[ParameterState, torch.Tensor], table: np.ndarray) -> None:
         usage, stale, _ = table.tolist()
-        states = [self._states[number] for number in np.flatnonzero(table[0]).tolist()]
-        used = {state: parameter for state in states if (parameter := state.parameter()) is not None}
-        replicas = dict.fromkeys(state.replica for state in used if state.replica)
-        for parameter in used.values() if has_joined else ():
-            parameter.grad = None
-
         bucketed: dict[Reducer, dict[ParameterState, torch.Tensor]] = {reducer: {} for reducer in self._reducers}
         unbucketed: dict[torch.dtype | None, list[tuple[torch.Tensor, int]]] = {}
         for state, parameter in used.items():
@@ -183,6 +211,9 @@ class Averager:
         self._reducers = set()
         for wire_dtype, parameters in unbucketed.items():
             average_gradients(parameters, self.world, wire_dtype)
+
+    def _complete(self, used: dict[ParameterState, torch.Tensor], table: np.ndarray) -> None:
+        replicas = dict.fromkeys(state.replica for state in used if state.replica)
         for replica in replicas:
             replica.broadcast_buffers(self.uneven.src)
         self.uneven.record(used)
@@ -197,7 +228,7 @@ class Averager:
                 "Leave gradient_as_bucket_view=True out of cm.auto_model."
             )
         # A search costs too much for every step. A parameter that was replaced shows as a change in what is used.
-        if (pattern := hash(bytes(usage))) != self._searched_for or self.passes % _SEARCH_EVERY == 0:
+        if (pattern := hash(table[0].tobytes())) != self._searched_for or self.passes % _SEARCH_EVERY == 0:
             for replica in replicas:
                 replica.check_parameters()
             self._searched_for = pattern

@@ -78,14 +78,19 @@ class Bucket:
             if state.bucket is self and (parameter := state.parameter()) is not None:
                 yield state, parameter, view
 
-    def fill(self, uses_views: bool) -> None:
-        """Copy the gradients into the buffer. With `uses_views`, the copies become the gradients."""
+    def fill(self, scale: float, uses_views: bool) -> None:
+        """Put the gradients, times `scale`, into the buffer. With `uses_views`, those become the gradients."""
         gradients = {
             state: gradient
             for state, parameter, _ in self._members()
             if (gradient := parameter.grad) is not None and not gradient.is_sparse
         }
-        torch_private.copy_each([self.views[state] for state in gradients], list(gradients.values()))
+        if self._buffer.is_cpu:  # The fewest passes over the memory.
+            for state, gradient in gradients.items():
+                torch.mul(gradient, scale, out=self.views[state])
+        else:  # The fewest kernels.
+            torch_private.copy_each([self.views[state] for state in gradients], list(gradients.values()))
+            self._buffer.mul_(scale)
         for state in self.views.keys() - gradients.keys():
             self.views[state].zero_()
         for state, parameter, view in self._members() if uses_views else ():
@@ -99,8 +104,7 @@ class Bucket:
             parameters = [view if (p := state.parameter()) is None else p for state, view in self.views.items()]
             self.future = hook(GradBucket(index, is_last, self._buffer, parameters))
             return
-        # Divided first, since a sum in half precision may overflow.
-        carried = self._buffer.div_(dist.get_world_size())
+        carried = self._buffer
         if (wire_dtype := self.kind[2]) and carried.is_floating_point():
             carried = carried.to(wire_dtype)
         carried = torch.view_as_real(carried) if carried.is_complex() else carried
@@ -182,7 +186,8 @@ class Reducer:
         """Start the next bucket."""
         bucket = self.buckets[self.launched]
         with torch.no_grad():
-            bucket.fill(self._uses_views)
+            # Divided before the sum, which may overflow in half precision. A hook does that itself.
+            bucket.fill(1 if self.hook else 1 / self._world.size, self._uses_views)
             bucket.launch(self.hook, self.launched, bucket is self.buckets[-1])
         self.launched, self._awaited = self.launched + 1, None
 

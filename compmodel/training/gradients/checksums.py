@@ -66,8 +66,7 @@ def find_difference(
 ) -> tuple[int, list[int]] | None:
     """The first key whose tensors differ by more than rounding, and the ranks that differ from its first holder."""
     own = Checksums(tensors, by_norm).values()
-    most, least = all_reduce([summary := digest(own), -summary], "max", group=group, tag=tag)
-    if most == -least:
+    if len(all_reduce({digest(own): torch.empty(0, device="cpu")}, missing="skip", group=group, tag=tag)) == 1:
         return None
     gathered = dict(zip(group.ranks, all_gather(own, group=group, tag=tag), strict=True))
     for key in sorted(set().union(*gathered.values())):

@@ -16,7 +16,6 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from compmodel import limits
 from compmodel.api import assert_same, barrier
 from compmodel.runtime.session import current
 from compmodel.torch_private import IdleReducer, ddp_ignored_names, uncompiled
@@ -26,15 +25,13 @@ from compmodel.training.gradients.batchnorm import SyncBatchNorm
 from compmodel.training.gradients.buckets import Reducer, capacities_of
 from compmodel.training.gradients.join import JoinHook, join
 from compmodel.training.gradients.parameters import ParameterState, state_of
+from compmodel.training.gradients.reduction import SMALL_BYTES
 from compmodel.training.gradients.replica import Replica
 from compmodel.tree.walker import flatten
 
 DDP_OPTIONS = tuple(inspect.signature(DistributedDataParallel).parameters)[1:]
 # torch 2.13 renamed the option. The first is the one that this torch prefers.
 BUFFER_OPTIONS = [name for name in ("forward_sync_buffers", "broadcast_buffers") if name in DDP_OPTIONS]
-
-# Below this, one all_reduce at the end of the pass is quicker than gloo's, however well those overlap with the pass.
-_OVERLAP_BYTES = 4 * limits.MIB
 
 
 def wrap(module: nn.Module, averager: Averager, shares_buffers: bool, options: dict[str, Any]) -> nn.Module:
@@ -69,7 +66,7 @@ class _Wrapper(IdleReducer):
         self._reducer.accumulators = weakref.ref(self._accumulators)
         if any(isinstance(part, nn.SyncBatchNorm | SyncBatchNorm) for part in ddp.modules()):
             self._reducer.may_overlap = False
-        is_large = sum(parameter.nbytes for parameter in learning) > min(_OVERLAP_BYTES, ddp.bucket_bytes_cap)
+        is_large = sum(parameter.nbytes for parameter in learning) > min(SMALL_BYTES, ddp.bucket_bytes_cap)
         if ddp.device_type != "cpu" or (is_large and not averager.world.uses_shared_memory):
             replica.reducer = self._reducer
         for name in ("register_comm_hook", "join", "join_hook"):

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from compmodel import torch_private
+from compmodel import limits, torch_private
 from compmodel.api import all_reduce
 from compmodel.collectives.group import Group
 
 # How a rank used a parameter. The greatest over the ranks counts.
 UNUSED, SPARSE, DENSE = range(3)
 
+# Gradients on the host of up to this size in all take one call, for which nothing is worth overlapping.
+SMALL_BYTES = limits.MIB
 # Up to this many elements, copying a tensor twice costs less than giving it a place of its own in a collective.
 _FUSED_ELEMENTS = 1 << 14
 

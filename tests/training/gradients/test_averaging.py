@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import BACKEND
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from training.helpers import (
@@ -373,7 +374,7 @@ def test_the_wrapper_is_torchs_own_and_takes_its_options_and_hooks(rank_pools):
 
         def hook(state, bucket):
             seen.append(bucket.index())
-            return torch.distributed.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook(state, bucket)
+            return default_hooks.allreduce_hook(state, bucket)
 
         for options in (
             {"find_unused_parameters": True},

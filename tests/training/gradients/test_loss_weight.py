@@ -1,8 +1,15 @@
 """`loss_weight`. The table of patterns trains with it."""
 
+import contextlib
+import io
+import re
+import runpy
+
 import numpy as np
 import pytest
 import torch
+from support import ROOT
+from training.helpers import start
 
 import compmodel as cm
 
@@ -31,3 +38,14 @@ def test_a_bad_count_is_refused_on_every_rank(pair, count):
 
 def test_one_process():
     assert cm.loss_weight(7) == 1
+
+
+def test_the_example_gives_the_losses_of_one_process(rank_pools):
+    def losses():
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(str(ROOT / "examples" / "token_mean.py"), run_name="__main__")
+        return [float(loss) for loss in re.findall(r"([\d.]+) per token", output.getvalue())]
+
+    alone = losses()
+    assert alone[2] < alone[1] < alone[0]
+    assert start(rank_pools, 3, "shm").run(losses)[0] == pytest.approx(alone, abs=2e-4)

@@ -1,0 +1,74 @@
+"""After an upgrade of torch, the name of a failing test here is the private name that has gone or changed."""
+
+import ast
+import inspect
+import operator
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch._dynamo
+import torch.distributed.fsdp._common_utils
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from compmodel import torch_private
+
+SOURCE = ast.parse(inspect.getsource(torch_private))
+
+
+def dotted_names(tree):
+    """Each `torch.a.b` in the source that has a private part."""
+    names = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    return sorted(name for name in names if re.fullmatch(r"torch(\.\w+)*\._[a-zA-Z]\w*(\.\w+)*", name))
+
+
+@pytest.mark.parametrize("name", dotted_names(SOURCE))
+def test_a_name_in_torch(name):
+    operator.attrgetter(name.removeprefix("torch."))(torch)
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return 2 * tensor
+
+
+# Attributes of instances, each with a way to see that torch still sets or reads it.
+ATTRIBUTES = {
+    "_version": lambda: torch_private.version(torch.zeros(1).add_(1)) == 1,
+    "_forward_cls": lambda: torch_private.function_of(Twice.apply(torch.ones(1, requires_grad=True)).grad_fn) is Twice,
+    "_backward_hooks": lambda: hasattr(torch.Tensor, "_backward_hooks"),
+    "_post_accumulate_grad_hooks": lambda: hasattr(torch.Tensor, "_post_accumulate_grad_hooks"),
+    "_orig_mod": lambda: torch_private.compiled_module(torch.compile(inner := nn.ReLU(), backend="eager")) is inner,
+    "_fsdp_flattened": lambda: torch.distributed.fsdp._common_utils.FSDP_FLATTENED == "_fsdp_flattened",
+    "_ddp_params_and_buffers_to_ignore": lambda: "._ddp_params_and_buffers_to_ignore" in ddp_source("__init__"),
+    "_divide_by_initial_world_size": lambda: "._divide_by_initial_world_size" in ddp_source("_pre_forward"),
+    "_check_global_requires_backward_grad_sync": lambda: (
+        "is_joined_rank" in ddp_source("_check_global_requires_backward_grad_sync")
+    ),
+}
+
+
+def ddp_source(method):
+    return inspect.getsource(getattr(DistributedDataParallel, method))
+
+
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_an_attribute(name):
+    assert ATTRIBUTES[name]()
+
+
+@pytest.mark.parametrize("method", ["_pre_forward", "forward", "_post_forward"])
+def test_the_idle_reducer_has_all_that_ddps_forward_pass_calls(method):
+    called = set(re.findall(r"self\.(?:reducer|logger)\.(\w+)\(", ddp_source(method)))
+    assert called <= set(dir(torch_private.IdleReducer))
+
+
+def test_the_training_helpers_use_no_other_private_name():
+    files = [
+        path for path in Path(torch_private.__file__).parent.glob("training/**/*.py") if path.parent.name != "data"
+    ]
+    assert files
+    assert [name for path in files for name in dotted_names(ast.parse(path.read_text()))] == []
