@@ -50,7 +50,7 @@ def mesh_of(tensor: torch.Tensor) -> Any:
 
 def plain_parts(name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """The tensors, by name, that hold the data of `tensor`. A subclass such as a quantized weight may have several."""
-    parts = {}
+    parts: dict[str, torch.Tensor] = {}
     for attribute, inner in torch_private.inner_tensors(tensor).items() if tensor.layout is torch.strided else ():
         parts |= plain_parts(f"{name}.{attribute}", inner)
     return parts if parts and torch_private.is_wrapper_subclass(tensor) else {name: tensor, **parts}

@@ -162,8 +162,9 @@ class Averager:
 
     def _meet(self, status: _Status, gradients: torch.Tensor = _NO_GRADIENTS) -> dict[_Status, torch.Tensor]:
         """Each status that some rank has, with the mean of those ranks' gradients. It is quickest if all have one."""
+        own: dict[Any, torch.Tensor] = {tuple(status): gradients}
         try:
-            means = all_reduce({tuple(status): gradients}, "mean", missing="skip", group=self.world, tag="backward")
+            means = all_reduce(own, "mean", missing="skip", group=self.world, tag="backward")
         except MismatchError:
             self._overlaps = True
             for reducer in self._reducers:

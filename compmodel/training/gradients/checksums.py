@@ -51,7 +51,7 @@ def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """Fletcher's, in blocks. It depends on the order of the elements, and integers add up the same on every device."""
     flat = (tensor if tensor.is_cuda else tensor.cpu()).detach().resolve_conj().contiguous().view(-1)
     words = flat.view(_INTEGERS.get(flat.itemsize, torch.int32)) if len(flat) else flat.new_zeros(1, dtype=torch.int32)
-    sums = [block.cumsum(0, dtype=torch.int32).sum() for block in words.split(_BLOCK_ELEMENTS)]
+    sums: list[torch.Tensor] = [block.cumsum(0, dtype=torch.int32).sum() for block in words.split(_BLOCK_ELEMENTS)]
     return functools.reduce(torch.add, sums)
 
 
