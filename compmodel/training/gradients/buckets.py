@@ -90,7 +90,8 @@ class Bucket:
                 torch.mul(gradient, scale, out=self.views[state])
         else:  # The fewest kernels.
             torch_private.copy_each([self.views[state] for state in gradients], list(gradients.values()))
-            self._buffer.mul_(scale)
+            if scale != 1:
+                self._buffer.mul_(scale)
         for state in self.views.keys() - gradients.keys():
             self.views[state].zero_()
         for state, parameter, view in self._members() if uses_views else ():
@@ -249,10 +250,9 @@ class Reducer:
 
 def capacities_of(ddp: Any) -> list[int]:
     """The sizes in bytes that DDP's options give its buckets. The last one repeats."""
-    return getattr(ddp, "bucket_bytes_cap_list", None) or [
-        min(_FIRST_BUCKET_BYTES, ddp.bucket_bytes_cap),
-        ddp.bucket_bytes_cap,
-    ]
+    # On a CPU the computation stands still during a meeting, which costs more than an early start saves.
+    first = [] if ddp.device_type == "cpu" else [min(_FIRST_BUCKET_BYTES, ddp.bucket_bytes_cap)]
+    return getattr(ddp, "bucket_bytes_cap_list", None) or [*first, ddp.bucket_bytes_cap]
 
 
 def _kind(state: ParameterState, parameter: torch.Tensor) -> tuple[torch.dtype, torch.device, torch.dtype | None]:

@@ -131,6 +131,8 @@ def _audit_parameters(averager: Averager, watched: Watched, checked: _Checked) -
     period = min(passes, _AUDIT_EVERY).bit_length() + passes // _AUDIT_EVERY
     if (checked.drifts, checked.period) == (averager.drifts, period):
         return
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return
     learning = {s: p for s, p in watched.items() if p.requires_grad and is_dense(p) and _must_be_equal(s)}
     if checked.drifts != averager.drifts:
         checked.drifts = averager.drifts
