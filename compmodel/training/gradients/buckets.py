@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from compmodel import limits, torch_private
-from compmodel.api import all_reduce, broadcast
+from compmodel.api import all_reduce, barrier, broadcast
 from compmodel.collectives.group import Group
 from compmodel.training.gradients.autograd import accumulator_of
 from compmodel.training.gradients.parameters import ParameterState
@@ -239,6 +239,14 @@ class Reducer:
 
     def _wait_on_host(self, futures: Sequence["torch.futures.Future[Any]"]) -> None:
         """gloo tells only the neighbours of a rank that dies, and not which it was. A checked call tells every rank."""
+        if self._world.size == 2:  # Each rank is the other's neighbour, so only a failure needs the call.
+            try:
+                for future in futures:
+                    future.wait()
+            except RuntimeError:
+                barrier(group=self._world, tag="a bucket's transfer has failed")
+                raise
+            return
         events = [threading.Event() for _ in futures]
         for future, event in zip(futures, events, strict=True):
             future.add_done_callback(lambda _, event=event: event.set())  # type: ignore[misc]

@@ -134,12 +134,12 @@ def outlive_a_rank(wrapper, moment, folder):
 
 
 @on_gloo
-@pytest.mark.parametrize("moment", ["pass", "transfer"])
-def test_a_rank_that_is_killed_is_named(rank_pools, tmp_path, monkeypatch, moment):
+@pytest.mark.parametrize(("moment", "size"), [("pass", 3), ("transfer", 3), ("transfer", 2)])
+def test_a_rank_that_is_killed_is_named(rank_pools, tmp_path, monkeypatch, moment, size):
     monkeypatch.setattr("compmodel.runtime.pool._FAILURE_SECONDS", AT_ONCE)
     with pytest.raises(cm.PeerError, match="rank 1"):
-        start(rank_pools, 3, "backend").run(outlive_a_rank, "buckets", moment, tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "2"]
+        start(rank_pools, size, "backend").run(outlive_a_rank, "buckets", moment, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "2"][: size - 1]
 
 
 @pytest.mark.every_backend
