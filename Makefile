@@ -20,7 +20,7 @@ TORCHRUN := $(BIN)/torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --lo
 # The tests that a backend must pass. If all of them are skipped, that is a failure.
 backend_tests = COMPMODEL_TEST_BACKEND=$(1) $(2)/python -m pytest -m "every_backend or $(1)" --must-run
 
-.PHONY: demo demo-hosts test lint test-mpi test-openmpi test-horovod test-xla test-cuda test-all test-oldest test-newest bench bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-backends soak openmpi-env horovod-env xla-env
+.PHONY: demo demo-hosts test lint test-mpi test-openmpi test-horovod test-xla test-cuda test-all test-oldest test-newest bench bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-backends bench-cuda soak openmpi-env horovod-env xla-env
 
 demo: $(VENV)/.demo
 	$(TORCHRUN) 2 examples/digits.py
@@ -59,6 +59,10 @@ test-xla: xla-env
 test-cuda:
 	$(PYTHON) -m pip install --quiet --editable ".[test]"
 	$(PYTHON) -m pytest -m cuda --must-run
+
+bench-cuda:
+	$(PYTHON) -m pip install --quiet --editable ".[ignite]"
+	$(PYTHON) -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node $(RANKS) benchmarks/devices.py
 
 test-all: test test-mpi test-openmpi test-horovod test-xla
 

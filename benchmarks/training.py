@@ -89,14 +89,18 @@ def time_step(name, model, clips):
     report(name + ", clipped" * clips, compare(steps, samples=15))
 
 
-def main():
-    cm.initialize()
+def time_steps():
     torch.manual_seed(cm.get_rank())
-    time_metrics()
     show("a training step, microseconds", "DDP", "compmodel", "speed-up")
     for name, build in MODELS.items():
         for clips in (False, True):
             time_step(name, build(), clips)
+
+
+def main():
+    cm.initialize()
+    time_metrics()
+    time_steps()
 
 
 if __name__ == "__main__":

@@ -30,9 +30,9 @@ from compmodel.collectives.ops.reduce import ALL_REDUCE, REDUCE, REDUCE_SCATTER,
 from compmodel.collectives.ops.scatter import SCATTER
 from compmodel.collectives.ops.send_recv import RECV, SEND
 from compmodel.collectives.signature import FunctionOp, Uncached
-from compmodel.collectives.tracing import never_compiled
 from compmodel.reporting import name_type
 from compmodel.runtime.session import current, joined
+from compmodel.torch_private import never_compiled
 
 T = TypeVar("T")
 Op = str | Callable[[Any, Any], Any]

@@ -1,13 +1,16 @@
 """Every use of a name that torch does not promise to keep. `tests/test_torch_private.py` says which one has gone.
 
-Names are looked up when they are used, so that the loss of one breaks only the feature that needs it.
+Most names are looked up when they are used, so that the loss of one breaks only the feature that needs it.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
+import torch.utils._pytree
 from torch import nn
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -89,13 +92,88 @@ def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     return {name: value for name, value in attributes.items() if torch.is_tensor(value) and value is not tensor}
 
 
+def make_subclass(cls: type[torch.Tensor], data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """A leaf of class `cls` on the memory of `data`, without running its constructor."""
+    return torch.Tensor._make_subclass(cls, data, requires_grad)
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a sparse tensor, even of one that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def jagged_dim(tensor: Any) -> int:
+    """The dimension in which the rows of a jagged tensor differ."""
+    return int(tensor._ragged_idx)
+
+
+def untyped_storage(storage: Any) -> torch.UntypedStorage:
+    """What a typed storage wraps. Its public accessor warns."""
+    return storage._untyped_storage  # type: ignore[no-any-return]
+
+
+def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+    """The inverse of `untyped_storage`."""
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def pytree_node(cls: type) -> Any:
+    """The functions with which a type is registered as a pytree node, or `None`."""
+    return torch.utils._pytree.SUPPORTED_NODES.get(cls)
+
+
+# Process groups
+
+
+def default_store() -> Any:
+    """The store of torch's default process group."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def abort_default_group() -> None:
+    """torch 2.6 must be given the group, or else it goes on reporting that it is initialized."""
+    dist.distributed_c10d._abort_process_group(dist.group.WORLD)
+
+
+def gloo_options(interface: str, timeout: Any) -> Any:
+    """For a gloo process group on one network interface."""
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(interface=interface)], timeout
+    return options
+
+
+def nccl_options(timeout: Any) -> Any:
+    """For an NCCL process group."""
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return options
+
+
+def shutdown_of(group: Any) -> Any:
+    """The method that ends an NCCL process group. It was private before torch 2.7."""
+    return getattr(group, "shutdown", None) or group._shutdown
+
+
 # The compiler
 
 
-def uncompiled(function: _Function) -> _Function:
-    """`torch.compiler.disable`, without the second that importing the compiler takes."""
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Make `torch.compile` break its graph at `function`, and run it and all that it calls as plain Python.
+
+    `torch.compiler.disable` does the same with a wrapper, which costs as much as a barrier, and imports the compiler.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # From torch 2.7.
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        function._torchdynamo_disable = True  # type: ignore[attr-defined]
+        return function
     disabled = torch._disable_dynamo(function)
 
+    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 

@@ -1,15 +1,16 @@
 """After an upgrade of torch, the name of a failing test here is the private name that has gone or changed."""
 
 import ast
+import datetime
 import inspect
 import operator
 import re
-from pathlib import Path
 
 import pytest
 import torch
 import torch._dynamo
 import torch.distributed.fsdp._common_utils
+from support import ROOT
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -21,12 +22,13 @@ SOURCE = ast.parse(inspect.getsource(torch_private))
 def dotted_names(tree):
     """Each `torch.a.b` in the source that has a private part."""
     names = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    return sorted(name for name in names if re.fullmatch(r"torch(\.\w+)*\._[a-zA-Z]\w*(\.\w+)*", name))
+    return sorted(name for name in names if re.fullmatch(r"(torch|dist)(\.\w+)*\._[a-zA-Z]\w*(\.\w+)*", name))
 
 
 @pytest.mark.parametrize("name", dotted_names(SOURCE))
 def test_a_name_in_torch(name):
-    operator.attrgetter(name.removeprefix("torch."))(torch)
+    root, path = name.split(".", 1)
+    operator.attrgetter(path)(vars(torch_private)[root])
 
 
 class Twice(torch.autograd.Function):
@@ -37,6 +39,14 @@ class Twice(torch.autograd.Function):
 
 # Attributes of instances, each with a way to see that torch still sets or reads it.
 ATTRIBUTES = {
+    "_indices": lambda: len(torch_private.coo_parts(torch.eye(2).to_sparse())[1]) == 2,
+    "_ragged_idx": lambda: (
+        torch_private.jagged_dim(torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)) == 1
+    ),
+    "_untyped_storage": lambda: (
+        torch_private.untyped_storage(torch_private.typed_storage(torch.UntypedStorage(4), torch.int32)).nbytes() == 4
+    ),
+    "_devices": lambda: torch_private.gloo_options("lo", datetime.timedelta(1))._devices,
     "_version": lambda: torch_private.version(torch.zeros(1).add_(1)) == 1,
     "_forward_cls": lambda: torch_private.function_of(Twice.apply(torch.ones(1, requires_grad=True)).grad_fn) is Twice,
     "_backward_hooks": lambda: hasattr(torch.Tensor, "_backward_hooks"),
@@ -66,9 +76,7 @@ def test_the_idle_reducer_has_all_that_ddps_forward_pass_calls(method):
     assert called <= set(dir(torch_private.IdleReducer))
 
 
-def test_the_training_helpers_use_no_other_private_name():
-    files = [
-        path for path in Path(torch_private.__file__).parent.glob("training/**/*.py") if path.parent.name != "data"
-    ]
-    assert files
+def test_no_other_file_uses_a_private_name():
+    files = {*ROOT.glob("compmodel/**/*.py"), *ROOT.glob("backends/**/*.py")} - {ROOT / "compmodel/torch_private.py"}
+    assert len(files) > 100
     assert [name for path in files for name in dotted_names(ast.parse(path.read_text()))] == []

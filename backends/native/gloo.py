@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
+from compmodel import torch_private
 from compmodel.model import ComputationModel, Wait
 from compmodel.topology import Launch
 
@@ -114,7 +115,7 @@ class GlooModel(ComputationModel):
             count = min(distance, size - distance)
             incoming, outgoing = held[ends[distance] : ends[distance + count]], held[: ends[count]]
             self._links.start([((rank + distance) % size, incoming)], [((rank - distance) % size, outgoing)])()
-        torch._foreach_copy_(rotated[1:], held.split(list(map(len, rotated)))[1:])
+        torch_private.copy_each(rotated[1:], held.split(list(map(len, rotated)))[1:])
         return None
 
     def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> Wait | None:

@@ -1,12 +1,12 @@
 """NCCL, for CUDA tensors."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from compmodel import torch_private
 from compmodel.model import Wait
 from compmodel.topology import Launch, Origin
 from compmodel.waiting import HelperThreads
@@ -48,8 +48,7 @@ class NcclModel(GlooModel):
     def _nccl(self) -> Any:
         """Made at the first CUDA tensor. NCCL connects at its first call, so the ranks need not be in step here."""
         if self._nccl_group is None:
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = duration(self.timeout)
+            options = torch_private.nccl_options(duration(self.timeout))
             store = dist.PrefixStore("nccl", self._store)
             self._nccl_group = dist.ProcessGroupNCCL(store, self.topology.rank, self.topology.world_size, options)
         return self._nccl_group
@@ -112,15 +111,10 @@ class Teardown:
         """Start to end a model's process group, if it has made one. A shutdown would wait for a failed job's work."""
         self._has_failed |= failed
         if group is not None:
-            # `shutdown` was private before torch 2.7.
-            self._helpers.start(
-                group.abort if self._has_failed else getattr(group, "shutdown", None) or group._shutdown
-            )
+            self._helpers.start(group.abort if self._has_failed else torch_private.shutdown_of(group))
 
     def finish(self, with_default_group: bool) -> None:
         """Wait for them all, but not for long."""
         if with_default_group:
-            # torch 2.6 must be given the group, or else it goes on reporting that it is initialized.
-            abort = functools.partial(dist.distributed_c10d._abort_process_group, dist.group.WORLD)
-            self._helpers.start(abort if self._has_failed else dist.destroy_process_group)
+            self._helpers.start(torch_private.abort_default_group if self._has_failed else dist.destroy_process_group)
         self._helpers.close(_TEARDOWN_SECONDS)

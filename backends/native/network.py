@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
+from compmodel import torch_private
 from compmodel.errors import SetupError
 from compmodel.topology import Topology
 from compmodel.waiting import Deadline, HelperThreads
@@ -56,11 +57,7 @@ def connect(store: dist.Store, topology: Topology, interface: str | None, second
     timeout = timedelta(seconds=min(seconds, 1e8))
 
     def make() -> Any:
-        if interface is None:
-            return gloo(store, rank, size, timeout)
-        options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(interface=interface)], timeout
-        return gloo(store, rank, size, options)
+        return gloo(store, rank, size, torch_private.gloo_options(interface, timeout) if interface else timeout)
 
     def check() -> None:
         if deadline.has_passed():

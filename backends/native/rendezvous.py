@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import psutil
 import torch.distributed as dist
 
-from compmodel import limits
+from compmodel import limits, torch_private
 from compmodel.errors import CollectiveTimeout, PeerError, RanksError, SetupError
 from compmodel.reporting import call_site, name_ranks
 from compmodel.topology import Launch, Topology
@@ -130,7 +130,7 @@ def _open_store(launch: Launch, timeout: float) -> dist.Store:
     if launch.store is not None:
         return launch.store  # type: ignore[no-any-return]
     if dist.is_initialized():
-        return dist.distributed_c10d._get_default_store()
+        return torch_private.default_store()  # type: ignore[no-any-return]
     if launch.address is None:
         raise SetupError(
             f"{launch.missing} is not set, and {launch.launcher} does not say where the ranks meet. "

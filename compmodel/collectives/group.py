@@ -18,10 +18,10 @@ from compmodel.collectives.background import Background
 from compmodel.collectives.call import Call, Communicator
 from compmodel.collectives.diagnostics import interruption_behind
 from compmodel.collectives.signature import Finish, Operation, check_member, check_timeout, sign, unchecked
-from compmodel.collectives.tracing import is_jit_tracing, never_compiled
 from compmodel.errors import CollectiveTimeout, Error, NotSupportedError, PeerError, UsageError
 from compmodel.model import ComputationModel, PointToPoint, Subgroups
 from compmodel.reporting import call_site, name_ranks
+from compmodel.torch_private import is_jit_tracing, never_compiled
 from compmodel.transport.backend.pair import PairModel
 from compmodel.tree.pairing import Disagreement
 

@@ -5,11 +5,11 @@ import sys
 
 import torch
 
-from compmodel.collectives.tracing import never_compiled
 from compmodel.errors import SetupError
 from compmodel.runtime import detection, inheritance, registry
 from compmodel.runtime.session import active
 from compmodel.topology import Topology
+from compmodel.torch_private import never_compiled
 
 
 def topology() -> Topology:

@@ -14,15 +14,15 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from compmodel import limits
+from compmodel import limits, torch_private
 from compmodel.collectives.group import IN_FORKED_PROCESS, Group
 from compmodel.collectives.signature import check_timeout
-from compmodel.collectives.tracing import never_compiled
 from compmodel.errors import SetupError, UsageError
 from compmodel.model import ComputationModel
 from compmodel.reporting import call_site
 from compmodel.runtime import detection, inheritance, registry
 from compmodel.topology import Launch, Origin, Topology
+from compmodel.torch_private import never_compiled
 
 _LAUNCH_OPTIONS = ("rank", "world_size", "local_rank", "init_method")
 
@@ -45,7 +45,7 @@ class Session:
 
     def add_group(self, ranks: tuple[int, ...], timeout: float) -> Group:
         """Make and keep a group of torch's ranks. Only its members call this."""
-        store = dist.PrefixStore(f"group {list(ranks)}", dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore(f"group {list(ranks)}", torch_private.default_store())
         place = Topology(ranks.index(self.model.topology.rank), len(ranks), self.model.topology.local_rank)
         self.groups[ranks] = group_from_store(store, place, ranks, type(self.model), timeout)
         return self.groups[ranks]

@@ -5,9 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from torch.utils import _pytree
-
-from compmodel import limits
+from compmodel import limits, torch_private
 from compmodel.recursion import raised_recursion_limit
 from compmodel.reporting import Attribute, name_type
 from compmodel.tree import containers
@@ -55,8 +53,8 @@ def _make_branch(cls: type) -> Branch | None:
         family = "list" if issubclass(cls, list) else "tuple"
         return branch(family, lambda node: range(len(node)), iter, containers.build_sequence)
     # A registration says more than a base class does: a TensorDict is a mapping that iterates over its batch.
-    if cls in _pytree.SUPPORTED_NODES and not issubclass(cls, dict | deque):
-        return branch(name_type(cls), *_registered(_pytree.SUPPORTED_NODES[cls]))
+    if (definition := torch_private.pytree_node(cls)) and not issubclass(cls, dict | deque):
+        return branch(name_type(cls), *_registered(definition))
     # Before dataclasses: Hugging Face's outputs are both, with fields that are not among their keys.
     if issubclass(cls, Mapping):
         return branch("mapping", tuple, lambda node: [node[key] for key in node], containers.build_mapping)

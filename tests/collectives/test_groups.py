@@ -160,7 +160,8 @@ def held():
 def test_a_group_holds_nothing_before_its_first_call_or_after_its_last(pair):
     def use(group):
         assert cm.all_reduce(1, group=group, async_op=True).result() == 2
-        cm.send(1, 1, group=group) if cm.get_rank() == 0 else cm.recv(0, group=group)
+        if BACKEND != "horovod":
+            cm.send(1, 1, group=group) if cm.get_rank() == 0 else cm.recv(0, group=group)
 
     def is_back_at(before):
         time.sleep(0.3)

@@ -12,7 +12,7 @@ from compmodel.collectives.joining import join
 from compmodel.collectives.ops.all_gather import receive_all
 from compmodel.collectives.signature import Finish, Operation
 from compmodel.tree.pairing import describe_node
-from compmodel.wire.buffers.memory import allocate, bytes_of, copy_into
+from compmodel.wire.buffers.memory import address_of, allocate, bytes_of, copy_into
 from compmodel.wire.buffers.streams import fill
 from compmodel.wire.copies import snapshot
 from compmodel.wire.encode.refusals import too_deep
@@ -77,6 +77,8 @@ def _receive_in_place(call: Call, own: torch.Tensor, messages: Sequence[Message]
         return None
     headers = list(map(BufferMessage, messages))
     if any(header.skeleton for header in headers):
+        return None
+    if not address_of(own):  # On a device that computes on demand, each slice would be a compilation.
         return None
     entries = [header.entries[0] for header in headers]
     kinds = {(e.dtype, e.shape[1:], e.device, e.requires_grad, e.order, bool(e.shape and e.nbytes)) for e in entries}

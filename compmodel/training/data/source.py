@@ -1,5 +1,6 @@
 """What map-style datasets and streams have in common: they turn a position into this rank's steps."""
 
+import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 from compmodel.api import Group, all_gather, broadcast
 from compmodel.errors import MismatchError, UsageError
+from compmodel.runtime.session import current
 from compmodel.training.data import state
 from compmodel.training.data.members import Members
 from compmodel.training.data.progress import Progress
@@ -46,7 +48,8 @@ class Source(ABC):
 
     def __init__(self, dataset: Any, settings: Settings, seed: int, *, is_presplit: bool) -> None:
         self.dataset, self.settings, self.is_presplit = dataset, settings, is_presplit
-        self._made_for = members = Members.of(settings.group)
+        self._members = self._made_for = members = Members.of(settings.group)
+        self._thread = threading.get_ident()
         self.members()
         self._lengths: list[tuple[int | None, ...]] = []
         """With `split="none"`, each rank's `lengths`."""
@@ -85,7 +88,10 @@ class Source(ABC):
 
     def members(self) -> Members:
         """The ranks as they are now. A loader may be made before the job starts, or outlive it."""
-        members, batch_size = Members.of(self.settings.group), self.settings.batch_size
+        # Where ranks are threads, the thread that prefetches for one knows of no job, and would pass for the first.
+        if threading.get_ident() == self._thread or current.session:
+            self._members = Members.of(self.settings.group)
+        members, batch_size = self._members, self.settings.batch_size
         if self.settings.split == "none" and (members.rank, members.size) != (self._made_for.rank, self._made_for.size):
             raise UsageError(
                 f"this loader holds the data of rank {self._made_for.rank} of {self._made_for.size}, and this is now "

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from compmodel.api import assert_same, barrier
 from compmodel.runtime.session import current
-from compmodel.torch_private import IdleReducer, ddp_ignored_names, uncompiled
+from compmodel.torch_private import IdleReducer, ddp_ignored_names, never_compiled
 from compmodel.training.gradients.autograd import accumulator_of, backward_communicates
 from compmodel.training.gradients.averager import Averager
 from compmodel.training.gradients.batchnorm import SyncBatchNorm
@@ -86,7 +86,7 @@ class _Wrapper(IdleReducer):
     def join_hook(self, **options: Any) -> JoinHook:
         return JoinHook(self._replica.ddp(), self._replica.averager, **options)
 
-    @uncompiled
+    @never_compiled
     def after_forward(self, module: nn.Module, output: Any) -> None:
         self._check_first_parameter(module)
         if (reducer := self._replica.reducer) and not reducer.buckets and reducer.may_overlap is not False:

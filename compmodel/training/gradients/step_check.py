@@ -19,7 +19,7 @@ from compmodel.api import all_reduce
 from compmodel.errors import MismatchError
 from compmodel.reporting import call_site, name_ranks
 from compmodel.runtime.session import current
-from compmodel.torch_private import uncompiled, version
+from compmodel.torch_private import never_compiled, version
 from compmodel.training.gradients.averager import Averager, averagers
 from compmodel.training.gradients.checksums import Checksums, find_difference
 from compmodel.training.gradients.parameters import ParameterState
@@ -56,7 +56,7 @@ _checked = WeakIdKeyDictionary()
 @functools.cache
 def install() -> None:
     """Check the steps of all optimizers from now on, since a program need not pass its own to `auto_optim`."""
-    register_optimizer_step_pre_hook(uncompiled(_before_step))
+    register_optimizer_step_pre_hook(never_compiled(_before_step))
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,7 +81,7 @@ def _checking(closure: Callable[..., Any], averager: Averager, optimizer: Optimi
             return all_reduce(loss, "mean", group=averager.world, tag="the loss of LBFGS")
         return loss
 
-    return uncompiled(checked)
+    return never_compiled(checked)
 
 
 def _check(averager: Averager, optimizer: Optimizer) -> bool:

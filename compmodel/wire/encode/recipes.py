@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch.nn import Parameter
 
+from compmodel import torch_private
 from compmodel.wire.buffers.memory import check_not_freed
 from compmodel.wire.guard import policy, rebuilder
 
@@ -97,7 +98,7 @@ def reduce_special_tensor(tensor: torch.Tensor) -> Recipe:
     # Its dense parts stay in the graph, so that a gather can pass their gradients back.
     is_followed = is_in_graph(tensor)
     if is_followed and tensor.layout is torch.jagged:
-        return _jagged, (tensor.values(), tensor.offsets(), tensor.lengths(), tensor._ragged_idx)  # type: ignore[attr-defined]
+        return _jagged, (tensor.values(), tensor.offsets(), tensor.lengths(), torch_private.jagged_dim(tensor))  # type: ignore[attr-defined]
     if (
         kind.__reduce_ex__ is not torch.Tensor.__reduce_ex__
         or kind.__torch_dispatch__ is not Parameter.__torch_dispatch__
@@ -116,22 +117,18 @@ def reduce_special_tensor(tensor: torch.Tensor) -> Recipe:
         return with_attributes(tensor, _mkldnn, data.to_dense())
     if tensor.is_sparse:
         data = data.coalesce() if is_followed else data  # Only then does autograd give out the values.
-        parts = (
-            data._indices(),
-            data.values() if is_followed else data._values(),
-            tuple(data.shape),
-            data.is_coalesced(),
-        )
+        indices, values = (data.indices(), data.values()) if is_followed else torch_private.coo_parts(data)
+        parts = indices, values, tuple(data.shape), data.is_coalesced()
         return with_attributes(tensor, _sparse_coo, *parts, tensor.requires_grad)
-    indices = [getattr(data, part)() for part in _COMPRESSED_PARTS[data.layout]]
-    compressed = *indices, data.values(), tuple(data.shape), data.layout
+    compressed_indices = [getattr(data, part)() for part in _COMPRESSED_PARTS[data.layout]]
+    compressed = *compressed_indices, data.values(), tuple(data.shape), data.layout
     return with_attributes(tensor, _sparse_compressed, *compressed, tensor.requires_grad)
 
 
 def _reduce_storage(storage: Any) -> Recipe:
     """A storage's own recipe calls `torch.load`, which a message may not."""
     dtype = getattr(storage, "dtype", None)
-    untyped = storage if dtype is None else storage._untyped_storage
+    untyped = storage if dtype is None else torch_private.untyped_storage(storage)
     return _storage, (torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped), dtype)
 
 
@@ -211,13 +208,13 @@ def _array_subclass(kind: type[np.ndarray[Any, Any]], data: np.ndarray[Any, Any]
 
 @rebuilder
 def _parameter(kind: type[Parameter], data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    return torch.Tensor._make_subclass(kind, data, requires_grad)
+    return torch_private.make_subclass(kind, data, requires_grad)
 
 
 @rebuilder
 def _subclass(kind: type[torch.Tensor], data: torch.Tensor) -> torch.Tensor:
     if data.grad_fn is None:
-        return torch.Tensor._make_subclass(kind, data, data.requires_grad)
+        return torch_private.make_subclass(kind, data, data.requires_grad)
     return data.as_subclass(kind)
 
 
@@ -261,7 +258,7 @@ def _around(build: Callable[[torch.Tensor], torch.Tensor], values: torch.Tensor,
 def _storage(data: torch.Tensor, dtype: torch.dtype | None) -> Any:
     if dtype is None:
         return data.untyped_storage()
-    return torch.storage.TypedStorage(wrap_storage=data.untyped_storage(), dtype=dtype, _internal=True)
+    return torch_private.typed_storage(data.untyped_storage(), dtype)
 
 
 @rebuilder
