@@ -53,7 +53,7 @@ from compmodel.training.modules import unwrap
 from compmodel.training.state import broadcast_optimizer_state, broadcast_parameters
 from compmodel.wire.guard import allow, allow_pickle
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CollectiveTimeout",

@@ -225,10 +225,11 @@ def test_objects_bound_to_their_rank_are_refused_even_under_allow_pickle(allowin
         optimizer = torch.optim.Adam(model.parameters())
         shard.grad = torch.ones_like(shard)
         optimizer.step()
-        calls = lambda: cm.broadcast(shard), lambda: cm.broadcast(lambda: shard), lambda: cm.assert_same(shard)
-        for call in (*calls, lambda: cm.broadcast_optimizer_state(optimizer)):
+        for call, value in ((cm.broadcast, shard), (cm.broadcast, lambda: shard), (cm.assert_same, shard)):
             with pytest.raises(cm.UnsupportedValueError, match=r"DTensor describes its own rank.*full_tensor\(\)"):
-                call()
+                call(value)
+        with pytest.raises(ValueError, match="a parameter of this optimizer is a DTensor"):
+            cm.broadcast_optimizer_state(optimizer)
         assert cm.broadcast(shard.full_tensor()).shape == (4, 4)
         assert cm.broadcast(type(ddp)) is type(ddp)
 
