@@ -90,7 +90,7 @@ bench-idle: $(VENV)/.dev
 
 # MPICH too goes by TCP.
 bench-no-shm: $(VENV)/.dev
-	MPIR_CVAR_NOLOCAL=1 FI_PROVIDER=tcp FI_TCP_IFACE=lo UCX_TLS=tcp UCX_NET_DEVICES=lo \
+	MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo \
 		$(BIN)/mpiexec -n $(RANKS) $(BIN)/python benchmarks/run.py --shm off $(or $(BENCH),headline wide)
 
 bench-training: $(VENV)/.dev

@@ -6,11 +6,11 @@ import os
 import time
 from pathlib import Path
 
-# Linux gives a thread that shares its core a few milliseconds at a time. One that does not is preempted rarely.
-_BUSY_PREEMPTIONS_A_SECOND = 50
+# A thread that shares its core waits about as long as it runs. The kernel's own threads cost it a few percent.
+_BUSY_SHARE = 0.3
 _WINDOW_CPU_SECONDS = 0.02
-# Windows without preemptions after which the host counts as idle again. A rank that sleeps is seldom preempted.
-_CALM_WINDOWS = 3
+# Calm windows after which the host counts as idle again. A rank that sleeps seldom waits for a core.
+_CALM_WINDOWS = 5
 
 
 def usable_cores() -> int:
@@ -39,22 +39,24 @@ def _quota_of(folder: Path) -> float:
 
 
 class LoadMeter:
-    """Counts how often the kernel takes the core away from the thread that asks."""
+    """Measures how long the thread that asks has had to wait for a core."""
 
     def __init__(self) -> None:
-        self._start = self._reading()
+        self._start = time.thread_time(), _seconds_queued()
         self._calm_windows = _CALM_WINDOWS
 
     def is_busy(self) -> bool:
         """Whether other work has lately competed for this rank's core."""
         if not 0 <= (spent := time.thread_time() - self._start[0]) < _WINDOW_CPU_SECONDS:
-            preemptions, self._start = self._start[1], self._reading()
-            is_calm = spent < 0 or self._start[1] - preemptions <= max(spent * _BUSY_PREEMPTIONS_A_SECOND, 1)
+            queued, self._start = self._start[1], (time.thread_time(), _seconds_queued())
+            is_calm = spent < 0 or self._start[1] - queued <= spent * _BUSY_SHARE
             self._calm_windows = self._calm_windows + 1 if is_calm else 0
         return self._calm_windows < _CALM_WINDOWS
 
-    @staticmethod
-    def _reading() -> tuple[float, int]:
-        import resource  # It has no Windows build.
 
-        return time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
+def _seconds_queued() -> float:
+    """A kernel that keeps no such count is taken for idle."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    except OSError:
+        return 0.0

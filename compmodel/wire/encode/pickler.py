@@ -27,6 +27,9 @@ from compmodel.wire.encode.names import NAMED_TYPES, reduce_named
 from compmodel.wire.messages import OUTSIDE_GRAPH
 
 _SEARCHED_FOR_TEXT = 256
+# Up to this size, two more copies of an array cost less than its line in a manifest.
+_IN_SKELETON_BYTES = 512
+_NAMES = {np.dtype(code): np.dtype(code).str for code in np.typecodes["All"]}
 _SEQUENCES = (list, tuple)
 _ATOMS = frozenset({int, float, bool, type(None)})
 _BUILTINS = _ATOMS | {str, bytes, bytearray, list, tuple, dict, set, frozenset, pickle.PickleBuffer}
@@ -145,6 +148,8 @@ class _Hooks:
 
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
         dtype = array.dtype
+        if array.nbytes <= _IN_SKELETON_BYTES and dtype.isbuiltin == 1 and array.flags.c_contiguous:
+            return recipes.small_array, (array.tobytes(), _NAMES[dtype], array.shape)
         if not dtype.isbuiltin and (dtype.kind == "V" or dtype.metadata) and dtype != (raw := f"V{dtype.itemsize}"):
             return recipes.retyped, (array.view(raw), dtype)
         if dtype.isbuiltin == 2:  # Added by another package, as ml_dtypes adds bfloat16.

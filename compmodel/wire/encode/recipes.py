@@ -187,6 +187,12 @@ _BY_EXACT_TYPE: dict[type, Callable[[Any], Recipe]] = {
 
 
 @rebuilder
+def small_array(data: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+    """An array that lay in the skeleton, in memory of its own."""
+    return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+@rebuilder
 def retyped(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     """An array whose dtype has more to it than a manifest holds, such as fields."""
     return array.view(dtype)
