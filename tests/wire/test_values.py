@@ -9,6 +9,7 @@ import time
 import tracemalloc
 import warnings
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -129,7 +130,7 @@ def test_the_garbage_collector_runs_while_a_long_broadcast_waits(pair, waiting):
             while not done.wait(0.01):
                 states.append(gc.isenabled())
 
-        value = [b"a" * 2**21, b"b" * 2**21, Slow(0.5 * waiting, 0.5 * (1 - waiting)), b"c" * 2**23, b"d" * 2**23]
+        value = [b"a" * 2**21, b"b" * 2**21, Slow(waiting, 1 - waiting), b"c" * 2**23, b"d" * 2**23]
         cm.barrier()
         threading.Thread(target=watch).start()
         cm.broadcast(value)
@@ -139,6 +140,19 @@ def test_the_garbage_collector_runs_while_a_long_broadcast_waits(pair, waiting):
 
     states = pair.run(check)[waiting]
     assert sum(states) > len(states) / 2
+
+
+def test_short_waits_between_the_parts_of_a_value_set_off_no_collection(pair):
+    def check():
+        records, collections = [{"id": [index]} for index in range(200_000)], []
+        cm.barrier()
+        gc.callbacks.append(lambda phase, info: collections.append(phase))
+        with mock.patch("compmodel.transport.health.monitor.end_pause"):  # A loaded host makes any wait long.
+            cm.broadcast(records)
+        gc.callbacks.pop()
+        return collections.count("start")
+
+    assert pair.run(check)[1] <= 6
 
 
 def test_ever_new_shapes_leave_little_in_the_caches():

@@ -13,6 +13,7 @@ from compmodel.errors import CollectiveTimeout, Error, PeerError, RanksError
 from compmodel.reporting import call_site, name_ranks
 from compmodel.transport.health.status import Link, RankStatus, State
 from compmodel.waiting import Deadline
+from compmodel.wire.garbage import end_pause
 
 # A rank may exit just after its last call, while another is still completing that call.
 _DEATH_GRACE_SECONDS = 0.5
@@ -87,6 +88,7 @@ class PeerMonitor:
 
     def check(self, link: Link, deadline: Deadline, where: str | int) -> Error | None:
         """The error that should end a wait now, if any. A long one is logged with `where`: a line or a thread."""
+        end_pause()
         step, dead, has_passed, should_warn = link.step, self.dead(), deadline.has_passed(), deadline.should_warn()
         statuses = link.statuses(is_urgent=bool(dead) or has_passed or should_warn)
         if error := self.diagnose(step, statuses or {}, dead):

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 # A thread that shares its core waits about as long as it runs. The kernel's own threads cost it a few percent.
-_BUSY_SHARE = 0.3
+_BUSY_SHARE = 0.5
 _WINDOW_CPU_SECONDS = 0.02
 # Calm windows after which the host counts as idle again. A rank that sleeps seldom waits for a core.
 _CALM_WINDOWS = 5

@@ -10,7 +10,7 @@ from typing import Any
 from compmodel import limits
 from compmodel.wire import guard
 from compmodel.wire.encode.pickler import attached
-from compmodel.wire.garbage import with_gc, without_gc
+from compmodel.wire.garbage import without_gc
 from compmodel.wire.messages import FLOAT, INTEGER, NUMBER, PATH, PICKLE, TEXT, Message
 from compmodel.wire.text import decode_text
 
@@ -55,7 +55,7 @@ class _SkeletonReader:
             if not self._rest:
                 if self._more is None:
                     break
-                self._rest = memoryview(with_gc(self._more))
+                self._rest = memoryview(self._more())
             piece = self.read(min(len(view) - filled, len(self._rest)))
             view[filled : filled + len(piece)] = piece
             filled += len(piece)

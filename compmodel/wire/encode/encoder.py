@@ -12,7 +12,7 @@ from compmodel.recursion import raised_recursion_limit, require_frames
 from compmodel.wire.buffers.streams import joined
 from compmodel.wire.encode.pickler import Attachments, DeepPickler, Pickler, TextPickler, holds_long_text
 from compmodel.wire.encode.refusals import refusal_to_send
-from compmodel.wire.garbage import with_gc, without_gc
+from compmodel.wire.garbage import without_gc
 from compmodel.wire.messages import (
     BUFFER_HEADER,
     FLOAT,
@@ -138,7 +138,7 @@ class Encoder:
         assert self._emit is not None
         require_frames(_SENDING_FRAMES)  # A `RecursionError` in the middle of a round would end the group.
         try:
-            with_gc(send, self._emit)
+            send(self._emit)
         except BaseException as error:
             self._emit_error = error
             raise
