@@ -163,17 +163,18 @@ def test_a_group_holds_nothing_before_its_first_call_or_after_its_last(pair):
         if BACKEND != "horovod":
             cm.send(1, 1, group=group) if cm.get_rank() == 0 else cm.recv(0, group=group)
 
-    def is_back_at(before):
+    def growth_since(before):
         time.sleep(0.3)
-        return all(now <= then for now, then in zip(held(), before, strict=True))
+        return [max(now - then, 0) for now, then in zip(held(), before, strict=True)]
 
     def check():
+        cm.new_group([0])  # Horovod keeps one process set for each set of ranks that it has seen.
         use(cm.new_group([0, 1]))
         gc.collect()
         gc.disable()
         before = held()
         unused = [cm.new_group([0, 1]) for _ in range(100)]
-        assert is_back_at(before)
+        assert growth_since(before) == [0, 0, 0]
         for _ in range(5):
             use(cm.new_group([0, 1]))
             with cm.new_group([0, 1]) as scoped:
@@ -183,7 +184,7 @@ def test_a_group_holds_nothing_before_its_first_call_or_after_its_last(pair):
             closed.close()
         gc.enable()
         cm.new_group([0])
-        assert is_back_at(before)
+        assert growth_since(before) == [0, 0, 0]
         with pytest.raises(cm.UsageError, match=r"close\(\)"):
             cm.barrier(group=scoped)
 
