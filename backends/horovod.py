@@ -27,6 +27,27 @@ _starts = itertools.count()
 _farewells: dict[int, torch.Tensor] = {}
 
 
+class _NumberedCalls:
+    """Horovod's extension, with the program's unnamed calls numbered apart from compmodel's.
+
+    Horovod names such a call after a count of all the calls of the process, and pairs calls by name. Only a host's
+    leader, or a group's members, make compmodel's, so the counts would differ and the program's next call would hang.
+    """
+
+    def __init__(self, extension: Any) -> None:
+        self._extension, self._numbers = extension, itertools.count()
+
+    def __getattr__(self, name: str) -> Any:
+        function = getattr(self._extension, name)
+
+        def numbered(*arguments: Any) -> Any:
+            # A name that the caller gave is bytes by now. Only a missing one is a string.
+            return function(*[f"unnamed.{next(self._numbers)}" if type(a) is str else a for a in arguments])
+
+        setattr(self, name, numbered if "async" in name else function)
+        return getattr(self, name)
+
+
 class HorovodModel(ComputationModel):
     """Groups are process sets. Horovod has no point-to-point calls."""
 
@@ -45,6 +66,8 @@ class HorovodModel(ComputationModel):
             os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(min(timeout, _LONGEST_WAIT)) + 30))
             with joining_within(timeout, launch.topology.rank, "hvd.init"):
                 hvd.init(process_sets="dynamic")
+        if not isinstance(hvd.mpi_ops.mpi_lib, _NumberedCalls):
+            hvd.mpi_ops.mpi_lib = _NumberedCalls(hvd.mpi_ops.mpi_lib)
         self.topology = launch.confirmed("Horovod", hvd.rank(), hvd.size(), "horovodrun")
         self._set = hvd.global_process_set
         self._world_ranks: Sequence[int] = range(hvd.size())

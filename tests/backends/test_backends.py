@@ -223,6 +223,20 @@ def test_horovods_own_calls_work_beside_dtypes_that_it_refuses(pair):
     pair.run(check)
 
 
+@pytest.mark.horovod
+def test_horovods_unnamed_calls_pair_after_calls_that_only_some_ranks_made(trio):
+    def check():
+        import horovod.torch as hvd
+
+        with cm.new_group([0, 2]) as group:
+            if group.is_member:
+                cm.barrier(group=group)
+        cm.barrier()
+        return hvd.allreduce(torch.ones(1), op=hvd.Sum).item(), hvd.allgather_object(cm.get_rank())
+
+    assert trio.run(check, timeout=30) == [(3, [0, 1, 2])] * 3
+
+
 @pytest.mark.xla
 def test_a_thread_that_is_no_replica_is_refused(pair):
     def check():
