@@ -79,9 +79,9 @@ def norm_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     return torch._foreach_norm(tuple(tensors)) if tensors else ()
 
 
-def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
-    """Whether its class carries out all operations itself, on other tensors. It may have no memory of its own."""
-    return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+def is_wrapper_class(cls: type[torch.Tensor]) -> bool:
+    """Whether a class carries out all operations itself, on other tensors. It may have no memory of its own."""
+    return cls.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
 
 def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -18,17 +18,15 @@ from compmodel.collectives.inplace import View, view_of
 from compmodel.collectives.ops.all_gather import all_gather_now
 from compmodel.collectives.signature import digest
 from compmodel.reporting import Attribute
+from compmodel.torch_private import is_wrapper_class
 from compmodel.tree.pairing import describe_node, unflatten
 from compmodel.tree.walker import Path, TreeSpec
 from compmodel.wire.buffers.dtypes import QUANTIZED, DType
 from compmodel.wire.buffers.memory import NULL_PAGES, check_not_freed
 from compmodel.wire.buffers.placeholders import check_size
-from compmodel.wire.garbage import without_gc
+from compmodel.wire.garbage import MANY_OBJECTS, without_gc
 
-# Fewer leaves are unlikely to set off a garbage collection.
-_MANY = 100
 _CACHE_BYTES, _NODE_BYTES = 8 * limits.MIB, 300
-_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _LITERALS = frozenset({str, int, bytes, bool, type(None), Attribute, torch.dtype})
 _SCALARS = frozenset({float, int, bool, type(None)})
 
@@ -95,7 +93,9 @@ def flatten(value: Any) -> tuple[list[Any], Layout]:
     leaves: list[Any] = []
     spec = tree.flatten(value, leaves)
     descriptions = map(_describe, leaves)
-    return leaves, _layouts[spec, tuple(descriptions) if len(leaves) < _MANY else without_gc(tuple, descriptions)]
+    return leaves, _layouts[
+        spec, tuple(descriptions) if len(leaves) < MANY_OBJECTS else without_gc(tuple, descriptions)
+    ]
 
 
 def _describe(leaf: Any) -> Any:
@@ -104,7 +104,7 @@ def _describe(leaf: Any) -> Any:
     if cls is torch.Tensor or (cls not in _SCALARS and isinstance(leaf, torch.Tensor)):
         if leaf.layout is not torch.strided or leaf.is_nested:
             return cls
-        if leaf.is_cpu and leaf.data_ptr() < NULL_PAGES and cls.__torch_dispatch__ is _PLAIN_DISPATCH:
+        if leaf.is_cpu and leaf.data_ptr() < NULL_PAGES and (cls is torch.Tensor or not is_wrapper_class(cls)):
             check_not_freed(leaf)
         differentiable = leaf.requires_grad and torch.is_grad_enabled()
         return cls, leaf.dtype, leaf.shape, leaf.is_cpu or leaf.device.type, differentiable
@@ -120,7 +120,7 @@ def _leaf_spec(description: Any) -> LeafSpec | None:
         is_plain = cls.__array_ufunc__ is np.ndarray.__array_ufunc__ and not issubclass(cls, np.ma.MaskedArray)
         is_dense = is_plain and dtype.kind in "biufc"
     else:
-        is_plain = cls.__torch_dispatch__ is _PLAIN_DISPATCH
+        is_plain = not is_wrapper_class(cls)
         is_dense = is_plain and dtype not in QUANTIZED and device != "meta"
     if not is_dense:
         return None

@@ -39,7 +39,9 @@ def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether it is a plain block of numbers, which a collective can write into."""
-    return tensor.layout is torch.strided and not tensor.is_quantized and not torch_private.is_wrapper_subclass(tensor)
+    return (
+        tensor.layout is torch.strided and not tensor.is_quantized and not torch_private.is_wrapper_class(type(tensor))
+    )
 
 
 def mesh_of(tensor: torch.Tensor) -> Any:
@@ -53,7 +55,7 @@ def plain_parts(name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     parts: dict[str, torch.Tensor] = {}
     for attribute, inner in torch_private.inner_tensors(tensor).items() if tensor.layout is torch.strided else ():
         parts |= plain_parts(f"{name}.{attribute}", inner)
-    return parts if parts and torch_private.is_wrapper_subclass(tensor) else {name: tensor, **parts}
+    return parts if parts and torch_private.is_wrapper_class(type(tensor)) else {name: tensor, **parts}
 
 
 def place_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:

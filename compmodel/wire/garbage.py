@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
+MANY_OBJECTS = 100
+"""Fewer new objects are unlikely to set off a collection."""
 # Whether the collector is off because of this module, and not because of the program.
 _is_paused = False
 

@@ -29,15 +29,13 @@ from compmodel.wire.buffers.dtypes import WIDE_UNSIGNED, DType
 from compmodel.wire.buffers.memory import CPU, allocate, bytes_at, bytes_of
 from compmodel.wire.buffers.streams import Stream, fill, joined
 from compmodel.wire.copies import snapshot
-from compmodel.wire.garbage import without_gc
+from compmodel.wire.garbage import MANY_OBJECTS, without_gc
 from compmodel.wire.messages import Message
 
 SKIP = "Give every rank the same entries, or pass missing='skip' to reduce each over the ranks that have it."
 _WEIGHT = struct.Struct("<d")
 # Columns whose sum cannot fail, and so needs none of the checks.
 _ADDABLE = ({float}, {int})
-# Fewer results are unlikely to set off a garbage collection.
-_MANY = 100
 
 
 class Column(NamedTuple):
@@ -154,7 +152,7 @@ class Plan:
             if self.inline_bytes:
                 payload = joined([bytes_of(array) or array for array in inputs], self.inline_bytes)
             if self.gets_result:
-                if len(inputs) < _MANY:
+                if len(inputs) < MANY_OBJECTS:
                     self._allocate(call, work, outputs)
                 else:
                     without_gc(self._allocate, call, work, outputs)

@@ -1,5 +1,6 @@
 """The closed table of element types. A name from a message is looked up here, never evaluated."""
 
+import functools
 import re
 import reprlib
 from typing import Any, TypeAlias
@@ -33,6 +34,7 @@ def dtype_name(dtype: DType) -> str:
     return str(dtype) if isinstance(dtype, torch.dtype) else dtype.str
 
 
+@functools.lru_cache(256)
 def dtype_named(name: str) -> DType:
     """The inverse of `dtype_name`."""
     if name in TORCH_DTYPES and TORCH_DTYPES[name] not in QUANTIZED:

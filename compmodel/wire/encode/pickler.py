@@ -11,7 +11,7 @@ import torch
 
 from compmodel import limits
 from compmodel.wire import guard
-from compmodel.wire.buffers.dtypes import QUANTIZED, Array
+from compmodel.wire.buffers.dtypes import QUANTIZED, Array, dtype_name
 from compmodel.wire.buffers.manifest import UNTIED, write_line
 from compmodel.wire.buffers.memory import (
     NO_BYTES,
@@ -29,7 +29,7 @@ from compmodel.wire.messages import OUTSIDE_GRAPH
 _SEARCHED_FOR_TEXT = 256
 # Up to this size, two more copies of an array cost less than its line in a manifest.
 _IN_SKELETON_BYTES = 512
-_NAMES = {np.dtype(code): np.dtype(code).str for code in np.typecodes["All"]}
+_NAMES = {np.dtype(code): dtype_name(np.dtype(code)) for code in np.typecodes["All"]}
 _SEQUENCES = (list, tuple)
 _ATOMS = frozenset({int, float, bool, type(None)})
 _BUILTINS = _ATOMS | {str, bytes, bytearray, list, tuple, dict, set, frozenset, pickle.PickleBuffer}

@@ -19,6 +19,7 @@ import torch
 from torch.nn import Parameter
 
 from compmodel import torch_private
+from compmodel.wire.buffers.dtypes import dtype_named
 from compmodel.wire.buffers.memory import check_not_freed
 from compmodel.wire.guard import policy, rebuilder
 
@@ -189,7 +190,7 @@ _BY_EXACT_TYPE: dict[type, Callable[[Any], Recipe]] = {
 @rebuilder
 def small_array(data: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
     """An array that lay in the skeleton, in memory of its own."""
-    return np.frombuffer(data, dtype).reshape(shape).copy()
+    return np.frombuffer(data, dtype_named(dtype)).reshape(shape).copy()  # type: ignore[call-overload, no-any-return]
 
 
 @rebuilder

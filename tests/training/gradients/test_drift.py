@@ -162,10 +162,9 @@ def test_any_other_drift_is_found_in_the_parameters(pair, cause):
 @pytest.mark.cuda
 @needs_gpu
 def test_drift_on_nccl(rank_pools):
-    ranks = gpu_ranks(rank_pools, 2, "nccl")
-    ranks.run(refuse, UNAVERAGED)
-    for cause in CAUSES:
-        ranks.run(drift, cause)
+    gpu_ranks(rank_pools, 2, "nccl").run(refuse, UNAVERAGED)
+    for cause in CAUSES:  # Each in a new job, whose first passes are audited most often.
+        gpu_ranks(rank_pools, 2, "nccl").run(drift, cause)
 
 
 def test_a_model_whose_parameters_were_all_replaced(rank_pools):
