@@ -11,6 +11,7 @@ from compmodel.api import (
     gather,
     new_group,
     recv,
+    recv_any,
     reduce,
     reduce_scatter,
     scatter,
@@ -19,6 +20,7 @@ from compmodel.api import (
 from compmodel.collectives.group import Group
 from compmodel.errors import (
     CollectiveTimeout,
+    DeadlockError,
     Error,
     MismatchError,
     NotSupportedError,
@@ -27,6 +29,7 @@ from compmodel.errors import (
     UnsupportedValueError,
     UsageError,
 )
+from compmodel.mapping import map  # noqa: A004
 from compmodel.model import ComputationModel
 from compmodel.runtime.getters import (
     backend,
@@ -44,6 +47,7 @@ from compmodel.runtime.getters import (
 from compmodel.runtime.registry import available_backends, register_backend
 from compmodel.runtime.session import finalize, initialize
 from compmodel.runtime.spawn import Parallel, spawn
+from compmodel.statistics import Stats, stats
 from compmodel.topology import Launch, Topology
 from compmodel.training.control.one_rank import one_rank_first, one_rank_only
 from compmodel.training.control.stop import StopSignal
@@ -58,6 +62,7 @@ __version__ = "0.2.0"
 __all__ = [
     "CollectiveTimeout",
     "ComputationModel",
+    "DeadlockError",
     "Error",
     "Group",
     "Launch",
@@ -67,6 +72,7 @@ __all__ = [
     "Parallel",
     "PeerError",
     "SetupError",
+    "Stats",
     "StopSignal",
     "Topology",
     "UnsupportedValueError",
@@ -100,11 +106,13 @@ __all__ = [
     "hostname",
     "initialize",
     "loss_weight",
+    "map",
     "new_group",
     "no_sync",
     "one_rank_first",
     "one_rank_only",
     "recv",
+    "recv_any",
     "reduce",
     "reduce_scatter",
     "register_backend",
@@ -113,6 +121,7 @@ __all__ = [
     "shard",
     "show_config",
     "spawn",
+    "stats",
     "unwrap",
 ]
 

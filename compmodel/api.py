@@ -12,12 +12,13 @@ Every member of the group must make the same calls in the same order. Each call 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, Literal, TypedDict, TypeVar, overload
+from typing import Any, Literal, NoReturn, TypedDict, TypeVar, overload
 
 import torch
 from typing_extensions import Unpack
 
 from compmodel.collectives.group import Group
+from compmodel.collectives.messages.group_messages import RECV, RECV_ANY
 from compmodel.collectives.ops.all_gather import ALL_GATHER
 from compmodel.collectives.ops.all_gather_cat import ALL_GATHER_CAT, Into
 from compmodel.collectives.ops.all_to_all import ALL_TO_ALL
@@ -28,7 +29,6 @@ from compmodel.collectives.ops.broadcast_inplace import BROADCAST_INPLACE
 from compmodel.collectives.ops.gather import GATHER
 from compmodel.collectives.ops.reduce import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Operands
 from compmodel.collectives.ops.scatter import SCATTER
-from compmodel.collectives.ops.send_recv import RECV, SEND
 from compmodel.collectives.signature import FunctionOp, Uncached
 from compmodel.reporting import name_type
 from compmodel.runtime.session import current, joined
@@ -68,12 +68,17 @@ class _Joining(_Receiving, total=False):
     out: torch.Tensor | None
 
 
-def _group(group: Group | None, timeout: Timeout) -> Group:
+def group_of(group: Any, timeout: Timeout = None) -> Group:
+    """The group that `group=` names."""
     if group is None:
         return joined(timeout).world
     if not isinstance(group, Group):
         raise ValueError(f"group={group!r} is not a compmodel group. Make one with cm.new_group(ranks).")
     return group
+
+
+def _refuse(group: Group) -> NoReturn:
+    raise group.refusal()
 
 
 def _operands(value: Any, op: Any, weight: Any, out: Any) -> tuple[Operands, Any]:
@@ -108,7 +113,7 @@ def broadcast(
     With `inplace=True`, the tensors and arrays in each rank's own `value` are overwritten, and must have the
     source's structure, shapes and dtypes. Otherwise only the source's `value` is looked at.
     """
-    members = (group is None and current.world) or _group(group, timeout)
+    members = (group is None and current.world) or group_of(group, timeout)
     if inplace:
         return members.run(BROADCAST_INPLACE, (tag, src, inplace), value, device, timeout, async_op)
     return members.run(BROADCAST, (tag, src), value, device, timeout, async_op)
@@ -131,7 +136,7 @@ def all_gather(
     device: Device = None,
 ) -> Any:
     """A list with each rank's value, in rank order. The values need have nothing in common. Gradients flow."""
-    members = (group is None and current.world) or _group(group, timeout)
+    members = (group is None and current.world) or group_of(group, timeout)
     return members.run(ALL_GATHER, (tag,), value, device, timeout, async_op)
 
 
@@ -153,7 +158,7 @@ def gather(
     device: Device = None,
 ) -> Any:
     """On rank `dst`, a list with each rank's value, and `None` elsewhere. `dst` defaults to the group's first member."""
-    members = (group is None and current.world) or _group(group, timeout)
+    members = (group is None and current.world) or group_of(group, timeout)
     return members.run(GATHER, (tag, dst), value, device, timeout, async_op)
 
 
@@ -177,7 +182,7 @@ def scatter(
     device: Device = None,
 ) -> Any:
     """This rank's item of the `values` of rank `src`, which has one for each member."""
-    members = (group is None and current.world) or _group(group, timeout)
+    members = (group is None and current.world) or group_of(group, timeout)
     return members.run(SCATTER, (tag, src), values, device, timeout, async_op)
 
 
@@ -198,7 +203,7 @@ def all_to_all(
     device: Device = None,
 ) -> Any:
     """Send `values[i]` to the group's `i`-th member, and return what each member sent to this rank."""
-    members = (group is None and current.world) or _group(group, timeout)
+    members = (group is None and current.world) or group_of(group, timeout)
     return members.run(ALL_TO_ALL, (tag,), values, device, timeout, async_op)
 
 
@@ -231,7 +236,7 @@ def all_reduce(
     reduced over the others. `weight` is this rank's weight in a `mean`. `wire_dtype` casts floating tensors for the
     trip. `out` takes the result of one tensor or array. Gradients flow through `sum` and `mean`.
     """
-    members = (group is None and current.world) or _group(group, timeout)
+    members = (group is None and current.world) or group_of(group, timeout)
     if weight is not None or out is not None or type(op) is not str:
         value, op = _operands(value, op, weight, out)
     arguments = tag, op, inplace, missing, wire_dtype, weight is not None
@@ -262,7 +267,7 @@ def reduce(
     device: Device = None,
 ) -> Any:
     """As `all_reduce`, with the result on rank `dst` and `None` elsewhere. No gradient flows."""
-    members = (group is None and current.world) or _group(group, timeout)
+    members = (group is None and current.world) or group_of(group, timeout)
     if weight is not None or out is not None or type(op) is not str:
         value, op = _operands(value, op, weight, out)
     arguments = tag, op, inplace, missing, wire_dtype, weight is not None, dst
@@ -294,7 +299,7 @@ def reduce_scatter(
 
     Numbers, and tensors with no dimensions, come whole. Gradients flow through `sum` and `mean`.
     """
-    members = (group is None and current.world) or _group(group, timeout)
+    members = (group is None and current.world) or group_of(group, timeout)
     if weight is not None or type(op) is not str:
         value, op = _operands(value, op, weight, None)
     arguments = tag, op, False, missing, wire_dtype, weight is not None, dim
@@ -327,7 +332,7 @@ def all_gather_cat(
     Other dimensions must agree unless `pad_value` is given: a number, or a mapping from keys to numbers. `pad_side` is
     `right` or `left`. `out` takes a result that is one tensor. Gradients flow.
     """
-    members = (group is None and current.world) or _group(group, timeout)
+    members = (group is None and current.world) or group_of(group, timeout)
     if pad_value is not None and type(pad_value) is not int:
         pad_value = Uncached(pad_value)  # A tensor may change, and the cache would take -0.0 for 0.0.
     value = value if out is None else Into(value, out)
@@ -345,7 +350,7 @@ def assert_same(
     value: Any, *, group: Group | None = None, tag: Tag = None, timeout: Timeout = None, async_op: bool = False
 ) -> Any:
     """Raise `MismatchError` on every rank, naming the first path that differs, unless all hold the same types and bits."""
-    return _group(group, timeout).run(ASSERT_SAME, (tag,), value, None, timeout, async_op)
+    return group_of(group, timeout).run(ASSERT_SAME, (tag,), value, None, timeout, async_op)
 
 
 # fmt: off
@@ -357,7 +362,7 @@ def barrier(*, async_op: Literal[True], **options: Unpack[_Options]) -> Future[N
 @never_compiled
 def barrier(*, group: Group | None = None, tag: Tag = None, timeout: Timeout = None, async_op: bool = False) -> Any:
     """Wait until every member has arrived. It does not wait for a GPU's queued work."""
-    members = (group is None and current.world) or _group(group, timeout)
+    members = (group is None and current.world) or group_of(group, timeout)
     return members.run(BARRIER, (tag,), None, None, timeout, async_op)
 
 
@@ -377,10 +382,12 @@ def send(
     timeout: Timeout = None,
     async_op: bool = False,
 ) -> Any:
-    """Send a value to rank `dst`, and wait for its `recv`. The value may be changed as soon as this returns."""
-    members = (group is None and current.world) or _group(group, timeout)
-    peer = members.check_peer("dst", dst)
-    return members.run(SEND, (tag, members.global_rank, peer), value, None, timeout, async_op, peer)
+    """Send a value to rank `dst`, and wait until a `recv` with the same `tag` has taken it. Any thread may send.
+
+    If it raises, the message is not delivered.
+    """
+    members = (group is None and current.world) or group_of(group, timeout)
+    return (members.messages or _refuse(members)).send(members, value, dst, tag, timeout, async_op)
 
 
 # fmt: off
@@ -399,10 +406,29 @@ def recv(
     async_op: bool = False,
     device: Device = None,
 ) -> Any:
-    """The value that rank `src` sends to this rank."""
-    members = (group is None and current.world) or _group(group, timeout)
-    peer = members.check_peer("src", src)
-    return members.run(RECV, (tag, peer, members.global_rank), None, device, timeout, async_op, peer)
+    """The next value that rank `src` sends with this `tag`. A timeout loses no message, and `timeout=0` polls."""
+    members = (group is None and current.world) or group_of(group, timeout)
+    return (members.messages or _refuse(members)).recv(members, RECV, src, tag, timeout, async_op, device)
+
+
+# fmt: off
+@overload
+def recv_any(*, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> tuple[int, Any]: ...
+@overload
+def recv_any(*, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[tuple[int, Any]]: ...
+# fmt: on
+@never_compiled
+def recv_any(
+    *,
+    group: Group | None = None,
+    tag: Tag = None,
+    timeout: Timeout = None,
+    async_op: bool = False,
+    device: Device = None,
+) -> Any:
+    """As `recv`, from whichever member sent first. Returns that rank and its value."""
+    members = (group is None and current.world) or group_of(group, timeout)
+    return (members.messages or _refuse(members)).recv(members, RECV_ANY, None, tag, timeout, async_op, device)
 
 
 @never_compiled

@@ -37,7 +37,13 @@ class PeerError(RanksError):
 
 
 class CollectiveTimeout(RanksError, TimeoutError):
-    """A rank did not arrive in time. Later calls on the group fail at once."""
+    """A rank did not arrive in time. If the call was a collective, later calls on the group fail at once."""
+
+    __module__ = "compmodel"
+
+
+class DeadlockError(CollectiveTimeout):
+    """Ranks wait for each other in a cycle, so none of them would ever arrive."""
 
     __module__ = "compmodel"
 

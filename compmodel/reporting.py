@@ -1,21 +1,41 @@
 """The pieces that error messages are made of: call sites, lists of ranks, paths into values."""
 
+import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType
 
-# Frames of these modules stand between the user's line and ours.
-_LIBRARY_PREFIXES = ("compmodel.", "contextlib", "ignite.distributed", "torch.")
+# These only pass a call on, so their frames stand between the user's line and ours.
+_LIBRARIES = (
+    *("compmodel.", "torch.", "contextlib.", "functools.", "concurrent.futures.", "typing_extensions.", "wrapt."),
+    *("accelerate.", "horovod.", "ignite.distributed.", "ignite.metrics.", "torchmetrics.", "mmengine.dist."),
+    *("lightning.fabric.", "lightning_fabric.", "lightning_utilities.", "transformers.trainer_pt_utils."),
+    *("lightning.pytorch.strategies.", "pytorch_lightning.strategies."),
+)
 
 
-def call_site(frame: FrameType | None = None) -> str:
-    """The nearest line of the user's own code, as `train.py:88 in log_metrics`."""
-    frame = frame or sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_LIBRARY_PREFIXES):
+@functools.lru_cache(4096)
+def _is_library(module: object) -> bool:
+    return f"{module}.".startswith(_LIBRARIES)
+
+
+def users_frame(frame: FrameType) -> FrameType:
+    """The nearest frame of the user's own code."""
+    while _is_library(frame.f_globals.get("__name__")) and frame.f_back:
         frame = frame.f_back
+    return frame
+
+
+def name_frame(frame: FrameType) -> str:
+    """`train.py:88 in log_metrics`."""
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} in {frame.f_code.co_name}"
+
+
+def call_site() -> str:
+    """The nearest line of the user's own code."""
+    return name_frame(users_frame(sys._getframe(1)))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -31,7 +51,11 @@ def rank_table(rows: Mapping[int, tuple[str, ...]]) -> str:
     sharers: dict[tuple[str, ...], list[int]] = {}
     for rank, row in rows.items():
         sharers.setdefault(row, []).append(rank)
-    lines = [(name_ranks(ranks), *row) for row, ranks in sharers.items()]
+    return table([(name_ranks(ranks), *row) for row, ranks in sharers.items()])
+
+
+def table(lines: Sequence[Sequence[str]]) -> str:
+    """Indented lines with aligned cells."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  " + "   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 

@@ -154,9 +154,9 @@ def shutdown_of(group: Any) -> Any:
     return getattr(group, "shutdown", None) or group._shutdown
 
 
-# The compiler
+# The compiler and the profiler
 
-
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 

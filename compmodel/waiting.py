@@ -12,10 +12,16 @@ from compmodel import limits
 
 _Result = TypeVar("_Result")
 _SPIN_SECONDS, _YIELD_SECONDS = 1e-4, 5e-3
+_SUSPENDED_SECONDS = 0.5
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
-def wait(done: Callable[[], object], check: Callable[[], object] = lambda: None, pause: float = 5e-3) -> None:
+def wait(
+    done: Callable[[], object],
+    check: Callable[[], object] = lambda: None,
+    pause: float = 0.01,
+    sleep: Callable[[float], object] = time.sleep,
+) -> None:
     """Return once `done()` is true. `check` runs ten times a second, and ends the wait by raising.
 
     Polls grow rarer, up to `pause` seconds apart. Pass 0 if `done` itself blocks for a while.
@@ -27,7 +33,7 @@ def wait(done: Callable[[], object], check: Callable[[], object] = lambda: None,
             checked = now
             check()
         elif now - start > _YIELD_SECONDS:
-            time.sleep(min((now - start) / 50, pause))
+            sleep(min((now - start) / 50, pause))
         elif now - start > _SPIN_SECONDS:
             _yield_core()
 
@@ -40,11 +46,11 @@ def long_wait_warning(rank: int, waited: float, site: str, whom: str, timeout: f
 
 
 class Deadline:
-    """The clock of one wait, which started `since` on the monotonic clock, or starts now."""
+    """The clock of one wait, which started `since` on the monotonic clock, or starts now. Ask it often."""
 
     def __init__(self, timeout: float, since: float | None = None) -> None:
         self.timeout = timeout
-        self._since = since or time.monotonic()
+        self._since = self._asked_at = since or time.monotonic()
         self._has_warned = False
 
     @property
@@ -53,17 +59,21 @@ class Deadline:
         return time.monotonic() - self._since
 
     def has_passed(self) -> bool:
-        """Whether the wait should end."""
+        """Whether the wait should end. Time for which the process was suspended does not count."""
+        asked_at, self._asked_at = self._asked_at, time.monotonic()
+        if (gap := self._asked_at - asked_at) > _SUSPENDED_SECONDS:
+            self._since += gap - _SUSPENDED_SECONDS / 2
         return self.waited > self.timeout
 
     def should_warn(self) -> bool:
         """Whether the wait has become long, and has not said so yet."""
         return not self._has_warned and self.waited > limits.WARNING_SECONDS
 
-    def warn(self, rank: int, site: str, whom: str) -> None:
-        """Log the warning."""
+    def warn(self, rank: int, site: str, whom: str, whereabouts: Callable[[], str] = str) -> None:
+        """Log the warning, with the late ranks' `whereabouts`."""
         self._has_warned = True
-        logging.getLogger("compmodel").warning("%s", long_wait_warning(rank, self.waited, site, whom, self.timeout))
+        text = long_wait_warning(rank, self.waited, site, whom, self.timeout)
+        logging.getLogger("compmodel").warning("%s%s", text, whereabouts())
 
 
 class HelperThreads:

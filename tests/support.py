@@ -16,7 +16,7 @@ import torch
 import compmodel as cm
 from compmodel import limits
 from compmodel.transport import connect
-from compmodel.transport.health.monitor import process_space
+from compmodel.transport.procfs import process_space
 
 BACKEND = os.environ.get("COMPMODEL_TEST_BACKEND", "gloo")
 ROOT = Path(__file__).parent.parent

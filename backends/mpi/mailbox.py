@@ -9,6 +9,8 @@ from compmodel.waiting import wait
 
 Board = tuple[int, int]
 """Names a model: the number of its job in this process, and its own within that job."""
+OUT_OF_BAND = -1
+"""In place of a rank: the note replaces none, and is taken once."""
 
 
 class Mailbox:
@@ -19,6 +21,8 @@ class Mailbox:
         self._lock = threading.Lock()
         self._sending: list[Any] = []
         self._notes: dict[Board, dict[int, bytes]] = {}
+        self._out_of_band: dict[Board, list[bytes]] = {}
+        self._before_closing: Callable[[], object] = lambda: None
         self._holders: collections.Counter[Board] = collections.Counter()
         """How many members have yet to release a board. It is negative until this rank has."""
         self._on_release: dict[Board, Callable[[], object]] = {}
@@ -48,10 +52,18 @@ class Mailbox:
                 self._on_release[board] = callback
                 self._count(board, len(members) - 1)
 
-    def forget_before(self, first: Board) -> None:
-        """Drop the notes of jobs that have ended."""
+    def take_out_of_band(self, board: Board) -> bytes:
+        """What has been posted for this rank as `OUT_OF_BAND`."""
+        with self._lock:
+            if not self._is_closed:
+                self._collect()
+            return b"".join(self._out_of_band.pop(board, ()))
+
+    def start_job(self, first: Board, before_closing: Callable[[], object]) -> None:
+        """Drop the notes of jobs that have ended. `before_closing` runs if MPI is finalized during this one."""
         self.read(first)
         with self._lock:
+            self._before_closing, self._out_of_band = before_closing, {}
             self._notes = {board: notes for board, notes in self._notes.items() if board >= first}
 
     def close(self) -> None:
@@ -61,6 +73,7 @@ class Mailbox:
             self._collect()
             return not (self._still_open or self._sending)
 
+        self._before_closing()
         with self._lock:
             if not self._is_closed:
                 self._is_closed = True
@@ -88,5 +101,7 @@ class Mailbox:
                 self._still_open.discard(rank)
             elif note is None:
                 self._count(board, -1)
+            elif rank == OUT_OF_BAND:
+                self._out_of_band.setdefault(board, []).append(note)
             else:
                 self._notes.setdefault(board, {})[rank] = note

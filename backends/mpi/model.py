@@ -17,7 +17,8 @@ from compmodel.waiting import Deadline
 from compmodel.wire.buffers.memory import bytes_of
 
 from ..launching import find_program, joining_within
-from .mailbox import Mailbox
+from .mailbox import OUT_OF_BAND, Mailbox
+from .requests import RequestPoller, given_up
 
 _MODULE = "mpi4py.MPI"
 # mpi4py prefers an MPI in its own environment, which cannot run under another MPI's launcher.
@@ -30,11 +31,10 @@ _AS_OTHER_LAUNCHERS = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
 _FEW_RANKS, _SMALL_BYTES = 3, 64 * 1024
-_COLLECTIVE_TAG, _PAIR_TAG = range(2)
+# The standard promises this many tags.
+_TAGS = 32768
 _TYPE_NAMES = {torch.int32: "INT32_T", torch.int64: "INT64_T", torch.float32: "FLOAT", torch.float64: "DOUBLE"}
 _starts = itertools.count()
-# MPI cannot cancel a collective, and may yet write into its buffers.
-_given_up: list[Any] = []
 
 
 def _load(rank: int, timeout: float) -> Any:
@@ -55,6 +55,8 @@ class MpiModel(ComputationModel):
     overlaps = True
     notes_interval = 0.0
     _mailbox: ClassVar[Mailbox | None] = None
+    _messages: ClassVar[Any] = None
+    """A communicator that is never freed, since a message may be left in it. Each job has a tag of its own."""
     _must_abort: ClassVar[bool] = False
 
     def __init__(self, launch: Launch, timeout: float) -> None:
@@ -70,8 +72,10 @@ class MpiModel(ComputationModel):
         # Notes are posted and read from the watchdog's thread.
         if MpiModel._mailbox is None and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
             MpiModel._mailbox = Mailbox(mpi, self._duplicate_world(timeout))
+            MpiModel._messages = self._duplicate_world(timeout)
+        self._poller = RequestPoller(mpi)
         if self._mailbox:
-            self._mailbox.forget_before(self._board)
+            self._mailbox.start_job(self._board, self._poller.close)
         self._types = {dtype: getattr(mpi, name) for dtype, name in _TYPE_NAMES.items()}
         self._ops = {"max": mpi.MAX, "sum": mpi.SUM}
         self._in_place = mpi.IN_PLACE
@@ -90,7 +94,7 @@ class MpiModel(ComputationModel):
         deadline = Deadline(timeout)
         self.wait_until(lambda: request.Test() or deadline.has_passed())
         if request:
-            _given_up.append((communicator, request))
+            given_up.append((communicator, request))
             raise CollectiveTimeout(f"not every rank joined within {timeout:g} s. Each must call cm.initialize.")
         return communicator
 
@@ -146,7 +150,7 @@ class MpiModel(ComputationModel):
     def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> Wait:
         # MPI's own wants all the parts in one buffer, which would cost a copy each way.
         requests = [
-            start(bytes_of(tensor), peer, _COLLECTIVE_TAG)
+            start(bytes_of(tensor), peer, 0)
             for start, tensors in ((self._communicator.Irecv, outputs), (self._communicator.Isend, inputs))
             for peer, tensor in enumerate(tensors)
             if peer != self.topology.rank and tensor.numel()
@@ -154,17 +158,29 @@ class MpiModel(ComputationModel):
         return functools.partial(self._finish, requests, (outputs, inputs))
 
     def send(self, tensor: torch.Tensor, dst: int) -> None:
-        self._finish([self._communicator.Isend(bytes_of(tensor), dst, _PAIR_TAG)], tensor)
+        self._transfer("Isend", tensor, dst)
 
     def recv(self, tensor: torch.Tensor, src: int) -> None:
-        self._finish([self._communicator.Irecv(bytes_of(tensor), src, _PAIR_TAG)], tensor)
+        self._transfer("Irecv", tensor, src)
+
+    def _transfer(self, method: str, tensor: torch.Tensor, peer: int) -> None:
+        if self._messages is None:
+            raise NotSupportedError("messages between hosts need MPI_THREAD_MULTIPLE, which mpi4py asks for by default")
+        self._poller.run(getattr(self._messages, method), bytes_of(tensor), peer, self._board[0] % _TAGS, tensor)
+
+    def send_out_of_band(self, data: bytes, dst: int) -> None:
+        if self._mailbox:
+            self._mailbox.post(self._board, OUT_OF_BAND, data, [dst])
+
+    def recv_out_of_band(self) -> bytes:
+        return self._mailbox.take_out_of_band(self._board) if self._mailbox else b""
 
     def _finish(self, requests: list[Any], buffers: object) -> None:
         try:
             for request in requests:
                 self.wait_until(request.Test)
         except BaseException:
-            _given_up.append((requests, buffers))
+            given_up.append((requests, buffers))
             raise
 
     def post_note(self, note: bytes) -> None:
@@ -177,6 +193,8 @@ class MpiModel(ComputationModel):
     def close(self, failed: bool) -> None:
         """MPI itself stays up, because it cannot be initialized twice."""
         MpiModel._must_abort = failed
+        if not self._board[1]:
+            self._poller.close()
         if failed or self.interrupted or self._mpi.Is_finalized():
             return
         communicators = self._communicators

@@ -14,12 +14,11 @@ from compmodel import torch_private
 from compmodel.model import ComputationModel, Wait
 from compmodel.topology import Launch
 
-from .links import COLLECTIVE, FOREVER, PAIR, Links, Mesh
+from .links import FOREVER, Links, Mesh
 from .network import INTERFACE_VARIABLE, connect, reaching_seconds
-from .notes import Notes
+from .notes import Inbox, Notes, StoreGuard
 from .rendezvous import meet
 
-_WATCHDOG_SECONDS = 3.0
 # How many notes a waiting member of a subgroup reads in a second, at most.
 _NOTES_A_SECOND = 100
 # Among more ranks than this, a small all-gather costs its messages and not its bytes.
@@ -27,7 +26,7 @@ _FEW_RANKS, _SMALL_BYTES = 3, 64 * 1024
 
 
 class GlooModel(ComputationModel):
-    """The job has one mesh of connections, and all its subgroups share a second, so that neither fails the other."""
+    """The job has one mesh of connections. Subgroups and messages share a second, so that neither fails the other."""
 
     torch_backend: ClassVar[str] = "gloo"
     overlaps = True
@@ -40,12 +39,12 @@ class GlooModel(ComputationModel):
         """Of subgroups. They are released when the next is made, at which time the store is known to be there."""
         self._is_subgroup = False
         store, self._interface = meet(launch, timeout)
+        self._guard = StoreGuard(store)
         self._open(store)
-        self._links = Links(
-            self._connect(min(timeout, reaching_seconds(self.topology))),
-            range(self.topology.world_size),
-            is_shared=False,
-        )
+        self._inbox = Inbox(store, self._guard, self.topology.rank)
+        ranks, seconds = range(self.topology.world_size), min(timeout, reaching_seconds(self.topology))
+        self._links = Links(self._connect(seconds), ranks, is_shared=False)
+        self._messages = Links(self._connect(seconds), ranks, is_shared=True)
 
     @classmethod
     def obstacle(cls, launch: Launch | None = None) -> str | None:
@@ -54,7 +53,7 @@ class GlooModel(ComputationModel):
     def _open(self, store: dist.Store) -> None:
         """Set up what each model has for itself."""
         rank, size = self.topology.rank, self.topology.world_size
-        self._store, self._notes = store, Notes(store, rank, size)
+        self._store, self._notes = store, Notes(store, self._guard, rank, size)
         self._parent, self._children = _tree(rank, size)
         self._default_group: Any = None
 
@@ -64,14 +63,14 @@ class GlooModel(ComputationModel):
         return self._meshes[-1]
 
     def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
-        number, mesh = next(self._subgroups), self._meshes[1] if self._meshes[1:] else self._connect(self.timeout)
+        number = next(self._subgroups)
         while self._closed_notes:
             self._closed_notes.pop().release()
         if self.topology.rank not in ranks:
             return None
         model = self._copy_for(ranks)
         model._open(dist.PrefixStore(f"group {number}", self._store))
-        model._links, model._is_subgroup = Links(mesh, ranks, is_shared=True), True
+        model._links, model._is_subgroup = Links(self._messages.mesh, ranks, is_shared=True), True
         # A member that leaves closes no connection, so the others must read that it has.
         model.notes_interval = max(len(ranks) / _NOTES_A_SECOND, 0.5)
         return model
@@ -86,11 +85,7 @@ class GlooModel(ComputationModel):
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
         """`summable` is empty, so `op` is always `max`."""
-        self._links.merge(tensor, self._parent, self._children, COLLECTIVE)
-
-    def merge_frame_with(self, frame: torch.Tensor, peer: int) -> None:
-        parent, children = (peer, []) if peer < self.topology.rank else (None, [peer])
-        self._links.merge(frame, parent, children, PAIR)
+        self._links.merge(tensor, self._parent, self._children)
 
     def broadcast(self, tensor: torch.Tensor, src: int) -> Wait | None:
         size = self.topology.world_size
@@ -125,14 +120,16 @@ class GlooModel(ComputationModel):
         return self._links.start([(peer, outputs[peer]) for peer in peers], [(peer, inputs[peer]) for peer in peers])
 
     def send(self, tensor: torch.Tensor, dst: int) -> None:
-        self._links.start([], [(dst, tensor)], PAIR)()
+        self._messages.send(tensor, dst)
 
     def recv(self, tensor: torch.Tensor, src: int) -> None:
-        self._links.start([(src, tensor)], [], PAIR)()
+        self._messages.recv(tensor, src)
 
-    def set_timeout(self, seconds: float) -> None:
-        # The watchdog acts first, and names the rank.
-        self._links.control.last_resort = duration(seconds + _WATCHDOG_SECONDS)
+    def send_out_of_band(self, data: bytes, dst: int) -> None:
+        self._inbox.post(data, dst)
+
+    def recv_out_of_band(self) -> bytes:
+        return self._inbox.collect()
 
     def interrupt(self) -> None:
         super().interrupt()
@@ -164,8 +161,10 @@ class GlooModel(ComputationModel):
         if self._is_subgroup:
             self._closed_notes.append(self._notes)
         else:
+            self._messages.interrupt()
             for mesh in self._meshes:
                 mesh.close()
+            self._guard.close()
             if self._interface and os.environ.get(INTERFACE_VARIABLE) == self._interface:
                 del os.environ[INTERFACE_VARIABLE]
 
@@ -175,7 +174,6 @@ class GlooModel(ComputationModel):
         return made is not None and made is dist.group.WORLD
 
 
-@functools.lru_cache(16)
 def duration(seconds: float) -> timedelta:
     """A timeout as torch takes it."""
     return timedelta(seconds=min(seconds, FOREVER.total_seconds()))

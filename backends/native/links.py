@@ -4,12 +4,15 @@ When a connection closes, gloo wakes the transfers that have not begun. It never
 half read, or a send of any size whose write met the reset. Only a timeout ends such a wait, and that closes every
 connection. So they wait on a helper thread, but for the job's own frames, whose latency that would double.
 
-Subgroups share one mesh, each with tags of its own. None of them may close it, so all their waits are on helpers.
+Subgroups and messages share a second mesh, each with a tag of its own. None of them may close it, so a subgroup's waits
+are all on helpers.
 """
 
 import collections
 import contextlib
 import copy
+import logging
+import os
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -19,7 +22,7 @@ from typing import Any, NamedTuple
 import torch
 
 from compmodel.model import PeerLost, Wait
-from compmodel.waiting import HelperThreads
+from compmodel.waiting import Deadline, HelperThreads, wait
 
 # compmodel's watchdog keeps the time. gloo's own timeout would close the connections without a word on who was late.
 FOREVER = timedelta(days=365)
@@ -30,7 +33,7 @@ _WRITTEN = timedelta(seconds=1)
 _PROBE_SECONDS, _JOIN_SECONDS = 0.25, 0.2
 # A transfer that was complete when its connection closed has this many probes to be seen so.
 _PROBES_AFTER_CLOSING = 4
-COLLECTIVE, PAIR = _CHANNELS = range(2)
+_STUCK_SECONDS = 10.0
 _UNUSED_TAG = 2**31 - 1
 
 PeerTensor = tuple[int, torch.Tensor]
@@ -44,8 +47,8 @@ class _Transfer(NamedTuple):
 class _Control:
     """What the links of a model share with those of its subset."""
 
-    last_resort = FOREVER
-    """The timeout of a small receive, which a cut link can split all the same."""
+    is_in_gloo = False
+    """Whether the caller's own thread is waiting in gloo."""
     is_interrupted = False
 
 
@@ -57,10 +60,10 @@ class Mesh:
         self._tags_taken = [0] * group.size()
 
     def take_tags(self, ranks: Sequence[int]) -> list[int]:
-        """The first of some new tags for each rank. Two ranks count alike, as they make groups in one order."""
+        """A new tag for each rank. Two ranks count alike, as they make groups in one order."""
         tags = [self._tags_taken[rank] for rank in ranks]
         for rank in ranks:
-            self._tags_taken[rank] += len(_CHANNELS)
+            self._tags_taken[rank] += 1
         return tags
 
     def probe(self, rank: int) -> Any:
@@ -96,71 +99,88 @@ class Links:
         links._ranks, links._tags = [self._ranks[peer] for peer in peers], [self._tags[peer] for peer in peers]
         return links
 
-    def merge(self, frame: torch.Tensor, parent: int | None, children: Sequence[int], channel: int) -> None:
+    def merge(self, frame: torch.Tensor, parent: int | None, children: Sequence[int]) -> None:
         """This rank's part in passing a maximum up a tree, and down again."""
         if self._incoming.shape != frame.shape:
             with torch.inference_mode(False):
                 self._incoming = torch.empty_like(frame)
         if self._is_shared or frame.nbytes > _WHOLE_BYTES:
-            self._on_helper(partial(self._merge, frame, parent, children, channel, FOREVER, FOREVER))
+            self._on_helper(partial(self._merge, frame, parent, children, FOREVER))
         else:
-            self._merge(frame, parent, children, channel, self.control.last_resort, _WRITTEN)
+            self._directly(self._merge, frame, parent, children, _WRITTEN)
 
-    def start(self, incoming: Sequence[PeerTensor], outgoing: Sequence[PeerTensor], channel: int = COLLECTIVE) -> Wait:
+    def start(self, incoming: Sequence[PeerTensor], outgoing: Sequence[PeerTensor]) -> Wait:
         """Start to receive and to send, all at once. Empty tensors are left out."""
         transfers, group = [], self.mesh.group
         for begin, parts in ((group.recv, incoming), (group.send, outgoing)):
             for peer, tensor in parts:  # If one fails, the traceback keeps the others, which gloo may yet complete.
                 if len(tensor):
-                    transfers.append(self._start(begin, tensor, peer, channel))
+                    transfers.append(self._start(begin, tensor, peer))
         if self._is_shared or any(len(t) for _, t in outgoing) or any(t.nbytes > _WHOLE_BYTES for _, t in incoming):
             return partial(self._on_helper, partial(self._wait, FOREVER, *transfers))
-        return partial(self._wait, self.control.last_resort, *transfers)
+        return partial(self._directly, self._wait, FOREVER, *transfers)
+
+    def send(self, tensor: torch.Tensor, dst: int) -> None:
+        """For a thread that nothing waits for, and that may stay behind if the connection is reset."""
+        self._wait(FOREVER, self._start(self.mesh.group.send, tensor, dst))
+
+    def recv(self, tensor: torch.Tensor, src: int) -> None:
+        """Several threads may be here, each with its own peer."""
+        receive = partial(self._wait, FOREVER, self._start(self.mesh.group.recv, tensor, src))
+        receive() if tensor.nbytes <= _WHOLE_BYTES else self._on_helper(receive, src)
 
     def interrupt(self) -> None:
         """From any thread: make the wait raise."""
         self.control.is_interrupted = True
         if not self._is_shared:
             self.mesh.cut()
+            deadline = Deadline(_STUCK_SECONDS)
+            wait(lambda: not self.control.is_in_gloo or deadline.has_passed())
+            if self.control.is_in_gloo:
+                # A timeout in gloo would end the wait, but it would also end a job that was only suspended.
+                logging.getLogger("compmodel").critical(
+                    "compmodel: the network failed in the middle of a message, and gloo cannot end its wait. Exiting."
+                )
+                os._exit(1)
 
-    def _merge(
-        self,
-        frame: torch.Tensor,
-        parent: int | None,
-        children: Sequence[int],
-        channel: int,
-        receiving: timedelta,
-        sending: timedelta,
-    ) -> None:
+    def _directly(self, function: Callable[..., None], *arguments: Any) -> None:
+        try:
+            self.control.is_in_gloo = True
+            function(*arguments)
+        finally:
+            self.control.is_in_gloo = False
+
+    def _merge(self, frame: torch.Tensor, parent: int | None, children: Sequence[int], sending: timedelta) -> None:
         send, recv = self.mesh.group.send, self.mesh.group.recv
         for child in children:
-            self._wait(receiving, self._start(recv, self._incoming, child, channel))
+            self._wait(FOREVER, self._start(recv, self._incoming, child))
             torch.maximum(frame, self._incoming, out=frame)
         if parent is not None:
             # gloo sends only once the receiver has said that it is ready, so that is said first. The answer cannot
             # overwrite the frame early, because the parent makes it from the frame.
-            answer, question = self._start(recv, frame, parent, channel), self._start(send, frame, parent, channel)
+            answer, question = self._start(recv, frame, parent), self._start(send, frame, parent)
             # The answer first: a closed connection wakes that wait, and an answer proves that the question has left.
-            self._wait(receiving, answer)
+            self._wait(FOREVER, answer)
             self._wait(sending, question)
         for child in reversed(children):  # Each said that it was ready before it sent its frame.
-            self._wait(sending, self._start(send, frame, child, channel))
+            self._wait(sending, self._start(send, frame, child))
 
-    def _start(self, begin: Any, tensor: torch.Tensor, peer: int, channel: int) -> _Transfer:
+    def _start(self, begin: Any, tensor: torch.Tensor, peer: int) -> _Transfer:
         self._raise_if_interrupted()
         try:
-            return _Transfer(peer, begin([tensor], self._ranks[peer], self._tags[peer] + channel))
+            return _Transfer(peer, begin([tensor], self._ranks[peer], self._tags[peer]))
         except RuntimeError as error:
             raise PeerLost(peer) from error
 
     def _wait(self, timeout: timedelta, *transfers: _Transfer) -> None:
-        for self._awaited, work in transfers:
+        for peer, work in transfers:
+            self._awaited = peer
             try:
                 work.wait(timeout)
             except RuntimeError as error:
-                raise PeerLost(self._awaited) from error
+                raise PeerLost(peer) from error
 
-    def _on_helper(self, wait: Callable[[], None]) -> None:
+    def _on_helper(self, task: Callable[[], None], only_peer: int | None = None) -> None:
         failed_probes: collections.Counter[int] = collections.Counter()
         probed_at = time.monotonic()
 
@@ -168,7 +188,7 @@ class Links:
             nonlocal probed_at
             self._raise_if_interrupted()
             if time.monotonic() - probed_at >= _PROBE_SECONDS:
-                peer, probed_at = self._awaited, time.monotonic()
+                peer, probed_at = self._awaited if only_peer is None else only_peer, time.monotonic()
                 try:
                     self.mesh.probe(self._ranks[peer])
                 except RuntimeError as error:
@@ -176,7 +196,7 @@ class Links:
                     if failed_probes[peer] > _PROBES_AFTER_CLOSING:
                         raise PeerLost(peer) from error
 
-        self.mesh.helpers.run(wait, check)
+        self.mesh.helpers.run(task, check)
 
     def _raise_if_interrupted(self) -> None:
         if self.control.is_interrupted:

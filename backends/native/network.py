@@ -25,11 +25,17 @@ _REACHING_SECONDS, _SECONDS_FOR_EACH_RANK = 10.0, 0.25
 _SPARE_DESCRIPTORS = 32
 
 
-def address_towards_store(store: Any) -> str:
-    """This host's address on the route to a store's server."""
+def tcp_store_under(store: Any) -> Any:
+    """The `TCPStore` that a store is or wraps, or `None`."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return _address_towards(store.host) if isinstance(store, dist.TCPStore) else _UNKNOWN
+    return store if isinstance(store, dist.TCPStore) else None
+
+
+def address_towards_store(store: Any) -> str:
+    """This host's address on the route to a store's server."""
+    server = tcp_store_under(store)
+    return _address_towards(server.host) if server else _UNKNOWN
 
 
 def choose_interface(addresses: list[str], rank: int) -> str | None:

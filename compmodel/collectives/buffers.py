@@ -100,6 +100,7 @@ def decoded(call: Call, sender: int, message: Message) -> Any:
 def all_gather_buffers(call: Call, by_rank: Mapping[int, Buffers]) -> None:
     """Move each rank's buffers to all the others. `by_rank` holds this rank's sources, and its sinks for the others."""
     everyone = [by_rank.get(rank, NO_BUFFERS) for rank in range(call.comm.size)]
+    call.line.nbytes += everyone[call.comm.rank].nbytes
     for path, direct_type in data_paths(call, any(b.holds(call.comm.direct_type) for b in by_rank.values())):
         streams, sizes = zip(*[buffers.stream(path, direct_type) for buffers in everyone], strict=True)
         algorithms.all_gather(path, call, sizes, streams)

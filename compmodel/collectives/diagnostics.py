@@ -2,7 +2,7 @@
 
 import collections
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -51,6 +51,24 @@ def error_from_values(reports: dict[int, Report], number: int, disagreement: Dis
         f"ranks disagree on {disagreement.where} in collective {number}, {call}\n{found}\n{disagreement.remedy}",
         ranks=_outliers(disagreement.found),
     )
+
+
+def where_lines_parted(histories: Mapping[int, Sequence[str]], number: int) -> str:
+    """The first recent call at which a rank was on a line that another reaches at some other call.
+
+    Each rank's history ends with call `number`. The result is to be added to an error.
+    Lines that are each rank's own, as in the two branches of `if rank == src`, are no sign of a call too many.
+    """
+    length = min(map(len, histories.values())) - 1
+    sites = {rank: tuple(history[-length - 1 :]) for rank, history in histories.items()}
+    paths = set(sites.values())
+    reached = [(path, set(path)) for path in paths]
+    for index in range(length if len(paths) > 1 else 0):
+        here = {path[index] for path in paths}
+        if any(site != path[index] and site in seen for site in here for path, seen in reached):
+            table = rank_table({rank: (history[index],) for rank, history in sites.items()})
+            return f"\nThe ranks' lines first parted at collective {number - length + index}\n{table}"
+    return ""
 
 
 def _outliers(found: Mapping[int, str]) -> list[int]:

@@ -6,24 +6,28 @@ import operator
 import os
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-import torch
-
-from compmodel.collectives.background import Background
-from compmodel.collectives.call import Call, Communicator
+from compmodel.collectives.background import Background, CallFuture, in_callers_modes
+from compmodel.collectives.call import LOSSES, Call, Communicator, check_device, located, profiled
 from compmodel.collectives.diagnostics import interruption_behind
-from compmodel.collectives.signature import Finish, Operation, check_member, check_timeout, sign, unchecked
-from compmodel.errors import CollectiveTimeout, Error, NotSupportedError, PeerError, UsageError
-from compmodel.model import ComputationModel, PointToPoint, Subgroups
+from compmodel.collectives.messages.group_messages import GroupMessages
+from compmodel.collectives.messages.progress import Progress
+from compmodel.collectives.signature import Finish, Operation, check_timeout, sign, unchecked
+from compmodel.errors import DeadlockError, Error, NotSupportedError, PeerError, UsageError
+from compmodel.model import ComputationModel, Subgroups
 from compmodel.reporting import call_site, name_ranks
-from compmodel.torch_private import is_jit_tracing, never_compiled
-from compmodel.transport.backend.pair import PairModel
+from compmodel.torch_private import is_jit_tracing, is_profiling, never_compiled
+from compmodel.transport.health.activity import Line
+from compmodel.transport.health.reporter import Job, Reporter
+from compmodel.transport.roster import introduce
 from compmodel.tree.pairing import Disagreement
+from compmodel.wire.buffers.cuda import on_own_stream
 
 # How long `end` gives another thread to notice that its call has been ended.
 _CLOSING_SECONDS = 2.0
@@ -35,7 +39,7 @@ IN_FORKED_PROCESS = (
     "a collective was called in a process forked from a rank, such as a DataLoader worker. "
     "Only the rank's own process can communicate."
 )
-_LOSSES = (PeerError, CollectiveTimeout)
+_get_ident = threading.get_ident
 _HOLD_LOCKS = ("compmodel.backends", "compmodel.transport", "compmodel.waiting", "threading")
 _TRACED = "torch.jit.trace cannot record a collective. Use torch.compile, or make the call outside the traced function."
 
@@ -50,6 +54,7 @@ class Group:
         model: ComputationModel | None,
         timeout: float,
         parent: "Group | None" = None,
+        number: int = 0,
     ) -> None:
         self.ranks = tuple(ranks)
         """The members' global ranks, in order."""
@@ -62,8 +67,15 @@ class Group:
         self._thread = threading.get_ident()
         self._failure: BaseException | None = None
         self._background: Background | None = None
-        self._comms: dict[int | None, Communicator] = {None: Communicator(model, self.ranks)} if model else {}
-        """The whole group's under `None`, and one for each peer of a `send` or `recv`."""
+        self._reporter: Reporter = parent._reporter if parent else Reporter.of(rank)
+        self._job: Job | None = None
+        self.comm: Any = model and Communicator(model, self.ranks, self._reporter)
+        """`None` if this rank is no member, or is one no longer."""
+        self.messages: GroupMessages | None = None
+        """`None` while the group cannot be used."""
+        self._messages: Any = None
+        if parent and model:
+            self._open(parent.comm.name, parent._messages.engine, parent._messages.progress, number)
         self._subgroups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._dropped: list[Group] = []
@@ -85,7 +97,7 @@ class Group:
             self.end("".join(traceback.format_exception(error)), is_job_ending=False)
 
     def __del__(self) -> None:
-        if self._parent and self._comms and os.getpid() == self._pid and not sys.is_finalizing():
+        if self._parent and self.comm and os.getpid() == self._pid and not sys.is_finalizing():
             # The collector can strike on any thread, and under a lock that closing needs. Then it closes later.
             modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe().f_back))
             if threading.get_ident() != self._thread or any(module.startswith(_HOLD_LOCKS) for module in modules):
@@ -101,7 +113,7 @@ class Group:
     @property
     def transport(self) -> str:
         """What carries the group's data, and why."""
-        comm = self._comms.get(None)
+        comm = self.comm
         if not (comm and comm.is_connected):
             return "not chosen yet (the first collective chooses)"
         return f"{comm.transport.name} ({comm.transport.reason})"
@@ -109,23 +121,31 @@ class Group:
     @property
     def uses_shared_memory(self) -> bool:
         """Whether the members have met, and move their host data through shared memory."""
-        comm = self._comms.get(None)
-        return bool(comm and comm.is_connected and comm.transport.shares_memory)
+        return bool(self.comm and self.comm.shares_memory)
 
     def close(self) -> None:
         """Free what the group holds, once this rank's async calls on it are done. It waits for no other member."""
         if self._background and os.getpid() == self._pid and not self._background.is_current_thread():
             self._background.drain()
+        if self.messages:
+            self.messages.drain()
         self.end(None)
 
     def join(self, timeout: float) -> None:
-        """Meet the other members now, and not at the first call."""
-        comm = self._comms[None]
+        """Meet the other members now. A group that has no parent does this before all else."""
+        comm, engine = self.comm, None
+        call = Call(self, comm, timeout)
+        call.line = Line("initialize", call_site(), None)
         try:
-            comm.connect(Call(self, comm, timeout))
+            comm.connect(call)
+            if self.size > 1:
+                self._job, engine = introduce(comm.transport, comm.model, call)
+                self._reporter.enter(self._job)
+                comm.round.waited = 0.0  # The time that ranks take to start is not lateness.
         except BaseException as error:
-            self._abandon(error)
-            raise _located(error, f"rank {self.global_rank} was joining {name_ranks(self.ranks)} at {call_site()}")  # noqa: B904
+            self.abandon(error)
+            raise located(error, f"rank {self.global_rank} was joining {name_ranks(self.ranks)} at {call.line.site}")  # noqa: B904
+        self._open(self._job.token if self._job else "", engine, engine and Progress(engine), 0)
 
     @never_compiled
     def run(
@@ -136,14 +156,16 @@ class Group:
         device: Any = None,
         timeout: Any = None,
         async_op: bool = False,
-        peer: int | None = None,
     ) -> Any:
-        """Make a call, with the whole group or with one `peer`. `arguments` are the tag and the operation's own."""
+        """Make a collective call. `arguments` are the tag and the operation's own."""
         if not self._lock.acquire(False):
-            raise self._refusal()
+            raise self.refusal()
+        comm, call, span = self.comm, None, None
         try:
-            comm = self._comms.get(peer) or self._pair_with(peer)
             call = Call(self, comm, self.timeout)
+            call.line, call.number = comm.activity.record(operation.name), comm.call_count + 1
+            if is_profiling():
+                span = profiled(operation.name)
             try:
                 if timeout is not None:
                     call.timeout = check_timeout(timeout)
@@ -151,6 +173,8 @@ class Group:
                     call.signature = comm.sign(operation, *arguments)
                 except TypeError:  # The cache cannot hash an argument.
                     call.signature = sign(comm.ranks, operation, *arguments)
+                if device is not None:
+                    call.device = check_device(comm, device)
                 if is_jit_tracing():
                     raise ValueError(_TRACED)
             except (TypeError, ValueError) as error:
@@ -161,11 +185,16 @@ class Group:
                         "a collective was called in a future's callback, where the ranks' order can differ."
                     )
                 if async_op:
-                    return self._submit(call, value, device)
-                if self._background and self._background.pending:
-                    self._background.drain()
-            return self._perform(call, value, device)
+                    return self._submit(call, value)
+            comm.activity.waiting[call] = _get_ident()
+            if self._background and self._background.pending:
+                self._background.drain()
+            comm.call_count = call.number
+            return self._perform(call, value)
         finally:
+            comm.activity.waiting.pop(call, None)
+            if span:
+                span.close()
             if not self.is_closed:
                 self._lock.release()
 
@@ -173,7 +202,7 @@ class Group:
         """`cm.new_group`, on the group of the whole job."""
         while self._dropped:
             self._dropped.pop().end(None)
-        if self._comms and not isinstance(model := self._comms[None].model, Subgroups):
+        if self.comm and not isinstance(model := self.comm.model, Subgroups):
             raise NotSupportedError(f"{type(model).__name__} has no subgroups. Make the call on all ranks.")
         try:
             members: Any = tuple(sorted(map(operator.index, ranks)))
@@ -187,61 +216,74 @@ class Group:
         """This group, and then those of its subgroups that the program still holds, oldest first."""
         return [self, *self._dropped, *self._subgroups.values()]
 
-    def check_peer(self, argument: str, peer: Any) -> int:
-        """`peer` as the other end of a `send` or `recv`. There is no one to tell of a bad one."""
-        if type(peer) is int and peer in self._comms:
-            return peer
-        if not self._comms:
-            raise self._refusal()
-        if peer is None or check_member(argument, peer, self.ranks) == self.global_rank:
-            raise ValueError(
-                f"{argument}={peer!r} must be another rank than this one, which is rank {self.global_rank}"
-            )
-        if not isinstance(model := self._comms[None].model, PointToPoint):
-            raise NotSupportedError(f"{type(model).__name__} has no send or recv. Use broadcast or scatter.")
-        return int(peer)
-
     def end(self, failure: str | None, is_job_ending: bool = True) -> None:
         """Leave the group and its subgroups at once, with the traceback of the `failure` that makes this rank go."""
         if self.is_closed or os.getpid() != self._pid:
             return
         for group in reversed(self.with_subgroups()[1:]):
             group.end(failure)
-        if not self._comms:
+        if not (comm := self.comm):
             self.is_closed = True
             return
+        left = PeerError(f"rank {self.global_rank} left the group with a call still in progress")
+        self.messages, messages = None, self._messages
+        if messages:
+            messages.close(left)
         is_idle = self._lock.acquire(False)
         if not is_idle or (self._background and self._background.pending):
-            self._abandon(PeerError(f"rank {self.global_rank} left the group with a call still in progress"))
+            self.abandon(left)
             is_idle = is_idle or self._lock.acquire(timeout=_CLOSING_SECONDS)
-        self.is_closed, model = True, self._comms[None].model
+        self.is_closed = True
         if self._failure and self._parent:
             self._parent._failures.append(self._failure)
+        self._reporter.sources.discard(comm)
+        if self._job:
+            self._reporter.leave(self._job)
         # Memory that a thread may still be waiting on must stay mapped.
         if is_idle and (self._background is None or self._background.stop(_CLOSING_SECONDS)):
-            while self._comms:
-                self._comms.popitem()[1].monitor.close(failure)
-        model.close(failure is not None and is_job_ending)
+            self.comm = self._messages = None
+            comm.monitor.close(failure)
+        close_model = functools.partial(comm.model.close, failure is not None and is_job_ending)
+        if self._job and messages:
+            messages.progress.stop()
+            messages.engine.close(close_model)
+        else:
+            close_model()
+        if not self._parent:
+            self._reporter.release()
 
     def disown(self) -> None:
         """In a forked child: refuse every call from now on."""
-        self._lock = threading.Lock()
+        self._lock, self.messages = threading.Lock(), None
         self._lock.acquire()
 
-    def _perform(self, call: Call, value: Any, device: Any) -> Any:
+    def abandon(self, error: BaseException) -> None:
+        """From any thread: end the group's calls with `error`, and refuse all later ones."""
+        self._failure, self.messages = self._failure or error, None
+        if comm := self.comm:
+            comm.monitor.abandon(error)
+        if self._messages:
+            self._messages.end(error if isinstance(error, DeadlockError) else self._after_failure("its group"))
+
+    def _open(self, job: str, engine: Any, progress: Any, number: int) -> None:
+        self.comm.name = f"{job}/{number}"
+        self.messages = self._messages = GroupMessages(self.comm, engine, progress, number)
+        self._reporter.sources.add(self.comm)
+
+    def _perform(self, call: Call, value: Any) -> Any:
         if self._failure:
-            raise self._after_failure(call)
+            raise self._after_failure(f"rank {self.global_rank}, at {call.line.site}: this group")
         comm, finish = call.comm, None
         try:
+            comm.history.append(call.line)
             if not comm.is_connected:
+                start = time.monotonic()
                 comm.connect(call)
-            comm.call_count += 1
-            if device is not None:
-                _set_device(call, device)
+                comm.round.waited = time.monotonic() - start
             if call.bad_argument:
                 call.refuse(call.bad_argument)
             try:
-                finish = call.signature.operation.exchange(call, value)
+                finish = (call.exchange or call.signature.operation.exchange)(call, value)
                 return finish()
             except Disagreement as disagreement:
                 finish = None
@@ -249,39 +291,35 @@ class Group:
         except BaseException as error:
             interruption = interruption_behind(error)
             if finish is None and error is not call.verdict:
-                self._abandon(interruption or error)
+                self.abandon(interruption or error)
             call.verdict = None  # Its traceback holds the call, and that cycle would hold the value.
             if interruption:
                 raise interruption from None
-            raise _located(error, f"rank {self.global_rank} was in {call.signature.text} at {call.site()}")  # noqa: B904
+            raise located(error, f"rank {self.global_rank} was in {call.signature.text} at {call.line.site}")  # noqa: B904
 
-    def _submit(self, call: Call, value: Any, device: Any) -> "Future[Any]":
-        call.queued_at = call_site()
+    def _submit(self, call: Call, value: Any) -> "Future[Any]":
+        call.is_async = True
         if not (call.signature.inplace or call.bad_argument):
             try:
                 value = call.signature.operation.snapshot(call, value)
             except Error as error:
                 call.bad_argument = error
-        self._background = self._background or Background()
-        return self._background.submit(functools.partial(self._perform, call, value, device))
+        call.exchange = on_own_stream(call.signature.operation.exchange)
+        background = self._background = self._background or Background()
+        future = CallFuture(call, call.comm.activity, background.run)
+        job = in_callers_modes(functools.partial(self._perform, call, value))
+        call.comm.call_count = call.number
+        background.submit(job, future)
+        return future
 
-    def _pair_with(self, peer: Any) -> Communicator:
-        ranks = tuple(sorted((peer, self.global_rank)))
-        model = PairModel(self._comms[None].model, self.ranks.index(peer))
-        return self._comms.setdefault(peer, Communicator(model, ranks, str(ranks)))
-
-    def _abandon(self, error: BaseException) -> None:
-        self._failure = self._failure or error
-        for comm in reversed(list(self._comms.values())):
-            comm.monitor.abandon(error)
-
-    def _after_failure(self, call: Call) -> Error:
+    def _after_failure(self, subject: str) -> Error:
         failure = self._failure
         cause = failure if isinstance(failure, Error) else f"a call was cut short by {failure!r}"
-        text = f"rank {self.global_rank}, at {call.site()}: this group failed earlier, and cannot be used: {cause}"
-        return type(failure)(text, ranks=failure.ranks) if isinstance(failure, _LOSSES) else Error(text)
+        text = f"{subject} failed earlier, and cannot be used: {cause}"
+        return type(failure)(text, ranks=failure.ranks) if isinstance(failure, LOSSES) else Error(text)
 
-    def _refusal(self) -> Exception:
+    def refusal(self) -> Exception:
+        """Why the group takes no call now."""
         where = f"rank {self.global_rank}, at {call_site()}"
         if not self.is_member:
             return ValueError(
@@ -291,6 +329,8 @@ class Group:
             return UsageError(f"{where}: {IN_FORKED_PROCESS}")
         if self.is_closed:
             return UsageError(f"{where}: this group ended with cm.finalize() or its close(). Call cm.new_group again.")
+        if self._failure:
+            return self._after_failure(f"{where}: this group")
         return UsageError(f"{where}: {_IN_USE}")
 
 
@@ -301,7 +341,7 @@ def _new_group(call: Call, members: tuple[int, ...]) -> Finish:
         model = call.comm.model.subgroup(members)  # type: ignore[attr-defined]
     except NotSupportedError as raised:
         error = raised
-    group = Group(members, parent.global_rank, model, parent.timeout, parent)
+    group = Group(members, parent.global_rank, model, parent.timeout, parent, call.number)
     # No rank uses the group before all have made it.
     obstacles = call.agree(str(error or "").encode())
 
@@ -315,20 +355,3 @@ def _new_group(call: Call, members: tuple[int, ...]) -> Finish:
 
 
 _NEW_GROUP = Operation("new_group", _new_group, ("ranks",))
-
-
-def _set_device(call: Call, name: Any) -> None:
-    try:
-        device = torch.device(name)
-        device = call.comm.own_device(device.type) if device.index is None else device
-        call.device = torch.empty(0, device=device).device
-    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        call.bad_argument = ValueError(f"device={name!r} is not a device of this rank: {str(error).splitlines()[0]}")
-
-
-def _located(error: BaseException, where: str) -> BaseException:
-    """`error`, which also says where this rank was if it is about another rank."""
-    if isinstance(error, _LOSSES):
-        error = type(error)(f"{error}\n  {where}", ranks=error.ranks)
-        error.__suppress_context__ = True
-    return error

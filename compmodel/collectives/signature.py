@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,8 +50,6 @@ class Operation:
     """The names of the arguments that follow the tag. A call may leave out the last ones."""
     snapshot: Callable[[Any, Any], Any] = lambda call, value: snapshot(value)
     """From the same two: a copy of the value, which an async call can read later."""
-    pairs_with: str | None = None
-    """The name of the peer's operation, if that is another."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -101,7 +98,7 @@ def sign(ranks: Sequence[int], operation: Operation, tag: object = None, *values
     shown = _show({key: value for key, value in arguments.items() if value != _DEFAULTS.get(key)})
     root = arguments.get("src", arguments.get("dst"))
     options: dict[str, Any] = {key: value for key, value in arguments.items() if key in Signature.__slots__}
-    key = digest(operation.pairs_with or operation.name, shown)
+    key = digest(operation.name, shown)
     return Signature(
         operation,
         f"{operation.name}({shown})",
@@ -133,10 +130,11 @@ def check_member(argument: str, rank: Any, ranks: Sequence[int]) -> int:
     return int(rank)
 
 
-def check_timeout(timeout: Any) -> float:
-    """A positive number of seconds, from a number or a `timedelta`."""
+def check_timeout(timeout: Any, may_poll: bool = False) -> float:
+    """A positive number of seconds, or with `may_poll` also 0, from a number or a `timedelta`."""
     seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
-    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or math.isnan(seconds) or seconds <= 0:
+    is_number = type(seconds) in (float, int) or (isinstance(seconds, numbers.Real) and not isinstance(seconds, bool))
+    if not (is_number and (seconds > 0 or (may_poll and seconds == 0))):
         raise ValueError(f"timeout={timeout!r} is not a positive number of seconds")
     return float(seconds)
 
@@ -163,7 +161,8 @@ def _check_ranks(members: object, ranks: Sequence[int]) -> None:
         raise ValueError(f"ranks={members} must be a list of different integers among {name_ranks(ranks)}")
 
 
-def _check_tag(tag: object) -> object:
+def check_tag(tag: object) -> str | None:
+    """A tag as text."""
     if not (tag is None or isinstance(tag, str) or _is_integer(tag)):
         raise ValueError(f"tag={tag!r} is not a string or an integer")
     return None if tag is None else str(tag)
@@ -203,7 +202,7 @@ _CHECKS: dict[str, Any] = {
     "op": _check_op,
     "missing": lambda missing: _check_choice("missing", missing, ("error", "skip")),
     "inplace": bool,
-    "tag": _check_tag,
+    "tag": check_tag,
     "dim": _check_dim,
     "pad_value": _check_pad_value,
     "pad_side": lambda side: _check_choice("pad_side", side, ("right", "left")),

@@ -2,6 +2,16 @@
 
 from compmodel.model.base import ComputationModel, SerialModel
 from compmodel.model.health import PeerLost
-from compmodel.model.primitives import PointToPoint, Subgroups, Subsets, Wait, complete
+from compmodel.model.primitives import OutOfBand, PointToPoint, Subgroups, Subsets, Wait, complete
 
-__all__ = ["ComputationModel", "PeerLost", "PointToPoint", "SerialModel", "Subgroups", "Subsets", "Wait", "complete"]
+__all__ = [
+    "ComputationModel",
+    "OutOfBand",
+    "PeerLost",
+    "PointToPoint",
+    "SerialModel",
+    "Subgroups",
+    "Subsets",
+    "Wait",
+    "complete",
+]

@@ -28,9 +28,6 @@ class Health:
         """From another thread: make the primitive that is blocked raise. The model is not used again."""
         self.interrupted = True
 
-    def set_timeout(self, seconds: float) -> None:
-        """The timeout of the calls to come, for a backend whose waits `interrupt` cannot always end."""
-
     def wait_until(self, done: Callable[[], object]) -> None:
         """For backends whose calls can be polled: wait at little cost, until `done()` or `interrupt`."""
         wait(done, self._raise_if_interrupted)

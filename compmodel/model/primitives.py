@@ -34,15 +34,6 @@ class Primitives(ABC):
         """The maximum of a small int32 tensor of fixed size. Every call opens with this."""
         self.all_reduce(frame, "max")
 
-    def merge_frame_with(self: Any, frame: torch.Tensor, peer: int) -> None:
-        """As `merge_frame`, with one `peer`, in a `PointToPoint` model. Every `cm.send` and `cm.recv` opens with it."""
-        if peer < self.topology.rank:
-            self.send(frame, peer)
-            self.recv(frame, peer)
-        else:
-            self.recv(theirs := torch.empty_like(frame), peer)
-            self.send(torch.maximum(frame, theirs, out=frame), peer)
-
     def broadcast(self, tensor: torch.Tensor, src: int) -> Wait | None:
         """Copy the tensor of rank `src` to every rank."""
         return self.all_gather([tensor if rank == src else tensor[:0] for rank in range(self.topology.world_size)])
@@ -76,13 +67,28 @@ class Primitives(ABC):
 
 @runtime_checkable
 class PointToPoint(Protocol):
-    """What `cm.send` and `cm.recv` need of a model."""
+    """What `cm.send` and `cm.recv` need of the job's model. They are not called on its subgroups.
+
+    For each peer, one thread may be sending and another receiving, beside a collective. A `recv` may wait as long as
+    the job lasts. `interrupt` ends neither. They raise `ConnectionError` if the peer is lost or the model is closed.
+    """
 
     def send(self, tensor: torch.Tensor, dst: int) -> None:
         """Send to one rank."""
 
     def recv(self, tensor: torch.Tensor, src: int) -> None:
         """Receive what `send` sent."""
+
+
+@runtime_checkable
+class OutOfBand(Protocol):
+    """What a model needs so that a rank can ask one on another host where it is. One thread polls it."""
+
+    def send_out_of_band(self, data: bytes, dst: int) -> None:
+        """Leave bytes for a rank, without waiting for it."""
+
+    def recv_out_of_band(self) -> bytes:
+        """All that has been left for this rank since the last call, joined."""
 
 
 @runtime_checkable

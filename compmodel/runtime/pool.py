@@ -25,7 +25,7 @@ from compmodel.runtime.jobs import Failure, pack_job
 from compmodel.runtime.launchers import Torchrun
 from compmodel.runtime.processes import Nodes, Processes, describe_exit
 from compmodel.topology import Launch, Origin, Topology
-from compmodel.transport.health.monitor import is_alive
+from compmodel.transport.procfs import is_alive
 
 # After one rank fails, the others get this long to report and clean up.
 _FAILURE_SECONDS = 1.0

@@ -17,7 +17,7 @@ from compmodel import limits
 from compmodel.runtime import getters, registry, session
 from compmodel.runtime.jobs import Failure, unpack_job
 from compmodel.runtime.processes import kill
-from compmodel.transport.health.monitor import is_alive
+from compmodel.transport.procfs import is_alive
 
 
 def main(setup_file: str, parent_pid: str) -> None:

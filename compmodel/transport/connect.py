@@ -18,10 +18,11 @@ from compmodel.topology import ALONE, Topology
 from compmodel.transport.backend.link import BackendLink, LeadersLink
 from compmodel.transport.backend.path import BackendPath
 from compmodel.transport.backend.round import FrameRound
-from compmodel.transport.health.monitor import PeerMonitor, process_space
+from compmodel.transport.health.monitor import PeerMonitor
 from compmodel.transport.health.status import CallInfo
 from compmodel.transport.local import LocalPath
 from compmodel.transport.path import DataPath, Round
+from compmodel.transport.procfs import process_space
 from compmodel.transport.shm import segment as segments
 from compmodel.transport.shm.link import ShmLink
 from compmodel.transport.shm.load import cpu_quota, usable_cores
@@ -45,7 +46,8 @@ class Transport:
     """Carries the tensors of the model's direct device."""
     part_bytes: int
     """The size of the parts in which a long skeleton or string should be broadcast."""
-    shares_memory: bool = False
+    shm: ShmLink | None = None
+    """To the members on this host."""
 
 
 class _Hello(NamedTuple):
@@ -69,6 +71,13 @@ def over_backend(link: BackendLink) -> Transport:
     return Transport("backend", "", link.monitor, FrameRound(host), host, None, limits.CHUNK_BYTES // 2)
 
 
+def all_gather_json(over: Round, call: CallInfo, answer: Any) -> list[Any]:
+    """Every rank's answer, while the ranks are meeting."""
+    if (answers := over.agree(call, _PROTOCOL, json.dumps(answer).encode(), None)) is None:
+        raise SetupError("the ranks run versions of compmodel that cannot talk to each other. Install one everywhere.")
+    return [json.loads(bytes(answer)) for answer in answers]
+
+
 def connect(link: BackendLink, call: CallInfo) -> Transport:
     """Meet the link's ranks, and return the best transport between them. Their hosts complete the model's topology."""
     model, monitor = link.model, link.monitor
@@ -78,15 +87,7 @@ def connect(link: BackendLink, call: CallInfo) -> Transport:
         return Transport("none", "the group has one rank", monitor, host, host, device, limits.MIB)
     link.watch()
     transport = over_backend(link)
-
-    def all_gather(answer: Any) -> list[Any]:
-        answers = transport.round.agree(call, _PROTOCOL, json.dumps(answer).encode(), None)
-        if answers is None:
-            raise SetupError(
-                "the ranks run versions of compmodel that cannot talk to each other. Install one everywhere."
-            )
-        return [json.loads(bytes(answer)) for answer in answers]
-
+    all_gather = functools.partial(all_gather_json, transport.round, call)
     mine = _Hello(socket.gethostname(), process_space(), os.getpid(), segments.obstacle(), secrets.token_hex(16))
     hellos = [_Hello(*fields) for fields in all_gather(mine)]
     for peer in monitor.peers:
@@ -101,10 +102,10 @@ def connect(link: BackendLink, call: CallInfo) -> Transport:
     hosts, shm, reason = _share_memory(monitor, hellos, all_gather)
     if shm and len(hosts) == 1:
         if transport.device is None:
-            link.close()  # Nothing waits on it any more. It still posts this rank's last status, for its pairs.
+            link.close()  # Nothing waits on it any more. It still posts this rank's last status.
         part_bytes = limits.SLOT_BYTES // 4
         return Transport(
-            "shared memory", "the ranks share a host", monitor, shm, shm, transport.device, part_bytes, True
+            "shared memory", "the ranks share a host", monitor, shm, shm, transport.device, part_bytes, shm
         )
     if len(hosts) == len(hellos):
         return replace(transport, reason=reason or "the ranks are not all on one host")
@@ -120,7 +121,7 @@ def connect(link: BackendLink, call: CallInfo) -> Transport:
     reason = f"shared memory within {len(hosts)} hosts, and the backend between them" + (
         f"; {reason}" if reason else ""
     )
-    return Transport("two levels", reason, monitor, path, path, transport.device, limits.CHUNK_BYTES // 8)
+    return Transport("two levels", reason, monitor, path, path, transport.device, limits.CHUNK_BYTES // 8, shm)
 
 
 def _share_memory(

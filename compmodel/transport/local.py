@@ -13,7 +13,7 @@ from compmodel.wire.buffers.streams import Span
 class LocalPath(DataPath):
     """Hands a rank its own bytes."""
 
-    rank, size = 0, 1
+    rank, size, waited, longest_wait = 0, 1, 0.0, 0
 
     def __init__(self, device: torch.device | None) -> None:
         self.device = device

@@ -28,6 +28,11 @@ def aligned_part(total: int, parts: int) -> int:
 class Round(Protocol):
     """A small, blocking exchange."""
 
+    waited: float
+    """The seconds that this rank has waited here. Whoever reads it sets it back."""
+    longest_wait: int
+    """A number that `agree` replaces by the ranks' greatest. `Call` passes how long its last round took."""
+
     def agree(self, call: CallInfo, key: bytes, payload: bytes, root: int | None) -> Sequence[Message] | None:
         """Compare the ranks' 8-byte keys, and return `None` on all if they differ.
 

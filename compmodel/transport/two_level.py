@@ -7,6 +7,7 @@ within the hosts, and the last is handed out.
 
 import itertools
 import struct
+import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -45,15 +46,22 @@ class TwoLevelPath(DataPath):
         self._widest = max(map(len, hosts))
         self._segment_bytes = aligned_part(limits.CHUNK_BYTES, _SEGMENTS_IN_A_CHUNK)
         self._step_bytes = limits.CHUNK_BYTES * _CHUNKS_IN_A_STEP
+        self.waited, self.longest_wait = 0.0, 0
         frame = Frame(len(hosts))
         self._capacities = frame.capacity(None) // self._widest, frame.capacity(0) - _LENGTH_BYTES
 
     def agree(self, call: CallInfo, key: bytes, payload: bytes, root: int | None) -> Sequence[Message] | None:
         self._link.step += 1
+        start, here, leaders, verdict = time.monotonic(), self._local, self._leaders, b""
         with self._link.watching(call):
-            local = self._local.agree(call, key, payload, None if root is None else self._position_here(root))
-            result = self._agree_between_hosts(call, key, local, root) if self._leaders else b""
-            result = self._local.agree(call, _RESULT, result, 0)
+            here.longest_wait = self.longest_wait
+            local = here.agree(call, key, payload, None if root is None else self._position_here(root))
+            if leaders:
+                leaders.longest_wait = here.longest_wait
+                verdict = self._agree_between_hosts(call, key, local, root)
+                here.longest_wait = leaders.longest_wait
+            result = here.agree(call, _RESULT, verdict, 0)
+        self.waited, self.longest_wait = self.waited + time.monotonic() - start, here.longest_wait
         if not (result and result[0]):
             return None
         if root is not None:

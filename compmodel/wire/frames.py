@@ -4,6 +4,7 @@
 |-------|-----------------------------------------------------------------------------------------------|
 | 0-3   | the call's key `h` and its complement. `max(h) == ~max(~h)` only if all ranks wrote the same. |
 | 4     | 1 if some rank's payload did not fit in its stripe                                            |
+| 5     | the longest that a rank waited in its last round                                              |
 | 6-    | a stripe for each rank that sends: a `Row` of bytes, with an int64 length at the end         |
 
 A rank fills what is not its own with the least int32, so that the owner's cells survive the merge.
@@ -18,7 +19,7 @@ from compmodel import limits
 from compmodel.wire.rows import Row
 
 LEAST = -(1 << 31)
-_HEADER = struct.Struct("<8s8si4x")
+_HEADER = struct.Struct("<8s8sii")
 _LENGTH_BYTES = 8
 _COMPLEMENT = bytes(range(255, -1, -1))
 
@@ -39,18 +40,18 @@ class Frame:
         rows = self._rows(root)
         return rows[0].capacity if rows else 0
 
-    def write(self, key: bytes, payload: bytes, rank: int, root: int | None) -> None:
+    def write(self, key: bytes, payload: bytes, rank: int, root: int | None, wait: int = 0) -> None:
         """Start a round with this rank's part."""
         self._memory[:] = self._blank
         fits = not payload
         if (rows := self._rows(root)) and root in (None, rank):
             fits = rows[rank if root is None else 0].write(payload)
-        _HEADER.pack_into(self._memory, 0, key, key.translate(_COMPLEMENT), not fits)
+        _HEADER.pack_into(self._memory, 0, key, key.translate(_COMPLEMENT), not fits, wait)
 
-    def verdict(self) -> tuple[bool, bool]:
-        """After the merge: whether all keys were equal, and whether a payload overflowed."""
-        key, complement, overflowed = _HEADER.unpack_from(self._memory)
-        return key.translate(_COMPLEMENT) == complement, bool(overflowed)
+    def verdict(self) -> tuple[bool, bool, int]:
+        """After the merge: whether all keys were equal, whether a payload overflowed, and the longest wait."""
+        key, complement, overflowed, wait = _HEADER.unpack_from(self._memory)
+        return key.translate(_COMPLEMENT) == complement, bool(overflowed), wait
 
     def payloads(self, root: int | None) -> list[bytes]:
         """What each sender wrote. With more ranks than there is room for stripes, that is nothing."""

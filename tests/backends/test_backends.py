@@ -88,7 +88,7 @@ def test_a_backend_without_optional_calls_refuses_them_on_either_transport(pair)
 @pytest.mark.parametrize("pair", ["backend"], indirect=True)
 def test_a_small_call_is_one_round(pair):
     def check():
-        transport = cm.runtime.session.joined().world._comms[None].monitor.links[0]
+        transport = cm.runtime.session.joined().world.comm.monitor.links[0]
         value = {"loss": torch.tensor(0.5), "step": 3}
         for call in (cm.broadcast, cm.all_gather, cm.gather, cm.all_reduce, cm.all_gather_cat, cm.assert_same):
             before = transport.step

@@ -15,7 +15,7 @@ import torch
 from support import leftovers, run, started, torchrun, write_script
 
 import compmodel as cm
-from compmodel.transport.health.monitor import is_alive
+from compmodel.transport.procfs import is_alive
 
 
 def test_a_closure_and_its_classes_from_a_command_line():

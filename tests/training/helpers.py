@@ -72,7 +72,7 @@ def assert_same_state(model, alone):
 
 
 def calls_made():
-    return joined().world._comms[None].call_count
+    return joined().world.comm.call_count
 
 
 class Branches(nn.Module):

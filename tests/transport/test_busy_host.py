@@ -62,7 +62,7 @@ def test_a_quota_is_read_from_either_version_of_control_groups(tmp_path, files, 
 def with_changing_load():
     rank, size = cm.get_rank(), cm.get_world_size()
     cm.barrier()
-    link, base, widths = current.session.world._comms[None].transport.round, torch.arange(2_400_003), set()
+    link, base, widths = current.session.world.comm.transport.round, torch.arange(2_400_003), set()
     link._meter = None
     for turn in range(size + 2):
         link._is_busy = turn == rank

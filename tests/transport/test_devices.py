@@ -72,7 +72,7 @@ def test_the_device_path_with_the_host_as_its_device(job):
         cm.register_backend("direct", direct_model())
         cm.finalize()
         cm.initialize("direct")
-        path = cm.runtime.session.joined().world._comms[None].transport.device
+        path = cm.runtime.session.joined().world.comm.transport.device
         with (
             mock.patch.object(limits, "INLINE_BYTES", 0),
             mock.patch.object(path, "link", wraps=path.link) as primitives,
@@ -101,7 +101,7 @@ def test_a_lone_rank_keeps_its_tensors_on_the_device_path(rank_pools):
         cm.finalize()
         cm.register_backend("direct", direct_model())
         cm.initialize("direct")
-        path = cm.runtime.session.joined().world._comms[None].transport.device
+        path = cm.runtime.session.joined().world.comm.transport.device
         with mock.patch.object(path, "all_gather", wraps=path.all_gather) as steps:
             use_every_call(torch.device("cpu"))
         return steps.called

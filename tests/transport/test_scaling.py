@@ -53,7 +53,7 @@ def cost(size, call, root=None):
     model = Mirror(size)
     model.root = root
     group = Group(range(size), 0, model, 60)
-    comm = group._comms[None]
+    comm = group.comm
     comm.use(over_backend(comm.link))
     call(group)
     group.close()

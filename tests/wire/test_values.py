@@ -184,7 +184,7 @@ def test_a_view_sends_only_its_own_elements(pair):
     def check():
         big = torch.empty(2**18, 2**10)
         big[:2] = 7
-        transport = cm.runtime.session.joined().world._comms[None].monitor.links[0]
+        transport = cm.runtime.session.joined().world.comm.monitor.links[0]
         before = transport.step
         got = cm.broadcast(big[:2])
         assert transport.step - before <= 2

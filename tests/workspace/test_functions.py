@@ -115,7 +115,7 @@ def test_placeholders_can_be_looked_for_in_lists():
 
 def test_independent_reductions_share_one_round(pair):
     def body():
-        transport = session.joined().world._comms[None].monitor.links[0]
+        transport = session.joined().world.comm.monitor.links[0]
 
         def rounds(call):
             before = transport.step

@@ -259,7 +259,7 @@ def test_restore_rolls_back_a_model_and_its_optimizer(ws):
 
 def test_sync_makes_every_workspace_the_sources_in_one_broadcast(pair):
     def body():
-        rank, comm = cm.get_rank(), cm.runtime.session.joined().world._comms[None]
+        rank, comm = cm.get_rank(), cm.runtime.session.joined().world.comm
         with Workspace().as_default() as ws:
             shared, grown = EagerTensor([rank, rank]), EagerTensor([0.5] * (rank + 1), name="grown")
             view = shared.numpy()

@@ -110,7 +110,7 @@ def _link(call: Call, arrays: dict[int, list[Any]]) -> set[int]:
         return [functools.reduce(torch.add, parts) for parts in zip(*received, strict=True)]
 
     inputs = [arrays[rank][index] for rank, index in places if rank == call.comm.rank]
-    linear = LinearMap(gather, sum_for_senders, f"collective {call.comm.call_count}")
+    linear = LinearMap(gather, sum_for_senders, f"collective {call.number}")
     for (rank, index), tensor in zip(places, link(inputs, [arrays[r][i] for r, i in places], linear), strict=True):
         arrays[rank][index] = tensor
     return {rank for rank, _ in places}

@@ -76,6 +76,7 @@ def send_each(call: Call, values: list[Any], receivers: Sequence[int], root: int
     if largest:
         sources = [sent.get(rank, NO_BUFFERS) for rank in range(comm.size)]
         sinks = [incoming[rank].buffers if rank in incoming else NO_BUFFERS for rank in range(comm.size)]
+        call.line.nbytes += sum(buffers.nbytes for buffers in sources)
         for path, direct_type in data_paths(call, bool(has_direct)):
             outgoing_streams, incoming_streams = (
                 [buffers.stream(path, direct_type) for buffers in side] for side in (sources, sinks)
@@ -131,5 +132,6 @@ def _exchange_messages(
             [(Stream([memoryview(part.get(rank, b""))]), len(part.get(rank, b""))) for rank in range(path.size)]
             for part in (unsent, awaited)
         )
+        call.line.nbytes += sum(map(len, unsent.values()))
         algorithms.all_to_all(path, call, sources, sinks, longest)
     return received

@@ -1,9 +1,10 @@
 """`broadcast`. A long value travels in parts, one round each."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from compmodel.collectives.buffers import NO_BUFFERS, IncomingValue, all_gather_buffers, decoded, outgoing
+from compmodel.collectives.buffers import NO_BUFFERS, Buffers, IncomingValue, all_gather_buffers, decoded, outgoing
 from compmodel.collectives.call import Call
 from compmodel.collectives.signature import Finish, Operation
 from compmodel.errors import UnsupportedValueError
@@ -11,20 +12,19 @@ from compmodel.wire.copies import snapshot, to_device
 from compmodel.wire.messages import LONG_TEXT, PART, TENSOR, Message
 from compmodel.wire.text import join_text
 
+_LONG = (TENSOR, PART, LONG_TEXT)
+
 
 def broadcast(call: Call, value: Any) -> Finish:
     """The root's value."""
     root = call.signature.root
     assert root is not None
     if root != call.comm.rank:
-        message = call.agree(b"", root)[0]
-        kind = message[0]
-        if kind in (TENSOR, PART):
-            return _Receiver(call, root, message).receive()
-        if kind == LONG_TEXT:
-            text = join_text(message, partial(_fetch, call, root))
-            return lambda: text
-        return partial(decoded, call, root, message)
+        if (message := call.agree(b"", root)[0])[0] not in _LONG:
+            return partial(decoded, call, root, message)
+        return receive_value(
+            call, root, message, lambda: call.agree(b"", root)[0], lambda sinks: all_gather_buffers(call, {root: sinks})
+        )
 
     try:
         message, attachments = call.comm.encoder.encode(value, partial(_publish, call))
@@ -47,8 +47,14 @@ def snapshot_on_root(call: Call, value: Any) -> Any:
 BROADCAST = Operation("broadcast", broadcast, ("src",), snapshot_on_root)
 
 
-def _fetch(call: Call, root: int) -> Message:
-    return call.agree(b"", root)[0]
+def receive_value(call: Call, sender: int, message: Message, fetch: Any, fill: Any) -> Finish:
+    """The value that starts with `message`. `fetch()` returns its next message, and `fill` fills a part's `Buffers`."""
+    if message[0] not in _LONG:
+        return partial(decoded, call, sender, message)
+    if message[0] == LONG_TEXT:
+        text = join_text(message, fetch)
+        return lambda: text
+    return _Receiver(IncomingValue(call, sender, message), fetch, fill).receive()
 
 
 def _publish(call: Call, message: bytes, sources: list[Any]) -> None:
@@ -60,9 +66,8 @@ def _publish(call: Call, message: bytes, sources: list[Any]) -> None:
 class _Receiver:
     """Fetches each part when the unpickler asks for it."""
 
-    def __init__(self, call: Call, root: int, message: Message) -> None:
-        self._call, self._root = call, root
-        self._incoming = IncomingValue(call, root, message)
+    def __init__(self, incoming: IncomingValue, fetch: Callable[[], Message], fill: Callable[[Buffers], None]) -> None:
+        self._incoming, self._fetch, self._fill = incoming, fetch, fill
         self._texts: list[str] = []
         self._broken_off: BaseException | None = None
         self._receive_buffers()
@@ -83,15 +88,14 @@ class _Receiver:
         return finish
 
     def _take_next(self) -> None:
-        fetch = partial(_fetch, self._call, self._root)
-        while (message := fetch())[0] == LONG_TEXT:
-            self._texts.append(join_text(message, fetch))
+        while (message := self._fetch())[0] == LONG_TEXT:
+            self._texts.append(join_text(message, self._fetch))
         self._incoming.take(message)
         self._receive_buffers()
 
     def _receive_buffers(self) -> None:
         if self._incoming.buffers is not NO_BUFFERS:
-            all_gather_buffers(self._call, {self._root: self._incoming.buffers})
+            self._fill(self._incoming.buffers)
 
     def _next_part(self) -> Message:
         if self._incoming.header.is_last:

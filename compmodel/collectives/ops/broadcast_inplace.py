@@ -82,6 +82,7 @@ def _move(call: Call, arrays: list[Any], devices: list[str | None]) -> None:
         ]
         stream = Stream(chosen, writing=comm.rank != root, device=path.device)
         sizes = [sum([array.nbytes for array in chosen]) if rank == root else 0 for rank in range(comm.size)]
+        call.line.nbytes += sizes[comm.rank]
         algorithms.all_gather(path, call, sizes, [stream if size else Stream(()) for size in sizes])
 
 

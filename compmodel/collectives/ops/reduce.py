@@ -199,7 +199,7 @@ def _linear_map(call: Call, plan: Plan, work: Work) -> LinearMap:
         totals: Tensors = group.run(ALL_REDUCE, (tag, "sum"), tensors)
         return totals
 
-    name = f"collective {call.comm.call_count}"
+    name = f"collective {call.number}"
     return LinearMap(lambda xs, tag: summed(weighed(xs), tag), lambda xs, tag: weighed(summed(xs, tag)), name)
 
 

@@ -213,6 +213,8 @@ class Plan:
     def _reduce_buckets(self, call: Call, work: Work, payloads: Sequence[Message]) -> None:
         direct = call.direct_path() if self._has_direct else None
         offset = 0
+        if not self.inline_bytes:
+            call.line.nbytes += sum(self._sizes)
         for op, dtype, holders, is_direct, start, stop, nbytes, kernel in self._buckets:
             path = direct if direct and is_direct else call.comm.transport.host
             if work.weights or path is direct:

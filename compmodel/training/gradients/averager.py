@@ -8,6 +8,7 @@ raises or dies leaves no transfer unanswered. All meetings are the same call: ra
 pass learn that, and leave the remaining buckets for the end.
 """
 
+import contextlib
 import itertools
 import weakref
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from compmodel import torch_private
 from compmodel.api import all_gather, all_reduce
+from compmodel.collectives.call import profiled
 from compmodel.errors import MismatchError, UsageError
 from compmodel.reporting import call_site
 from compmodel.runtime.session import Session, active
@@ -119,7 +121,8 @@ class Averager:
             return
         self._is_due = False
         if not self.world.is_closed:
-            self.average()
+            with profiled("average_gradients") if torch_private.is_profiling() else contextlib.nullcontext():
+                self.average()
         elif (session := active()) and session.world.size > 1:
             # After its job a model is an ordinary one, but in a new job it must not silently go its own way.
             raise UsageError(

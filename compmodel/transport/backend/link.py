@@ -20,12 +20,12 @@ _DIAGNOSIS_SECONDS, _NOTE_SECONDS = 0.5, 1.0
 
 
 class BackendLink(Link):
-    """The ranks' statuses are the model's notes. `scope` tells this link's from those of others on the same model."""
+    """The ranks' statuses are the model's notes."""
 
-    def __init__(self, model: ComputationModel, monitor: PeerMonitor, scope: str) -> None:
-        self.model, self.monitor, self._scope = model, monitor, scope
+    def __init__(self, model: ComputationModel, monitor: PeerMonitor) -> None:
+        self.model, self.monitor = model, monitor
         self._asking, self._is_unreachable = threading.Lock(), False
-        self._wait: tuple[float, int, float, str | None] | None = None
+        self._wait: tuple[float, int, float, str] | None = None
         """The start, thread, timeout and user's line of the wait in progress."""
         # The watchdog's own: the wait that it last saw, that wait's deadline, and whether Ctrl-C came during it.
         self._seen: object = None
@@ -37,13 +37,12 @@ class BackendLink(Link):
     def start(self, call: CallInfo, primitive: Callable[..., Any], *arguments: Any) -> Any:
         """Take a step, or start one if the primitive returns a `Wait`."""
         self.step += 1
-        self.model.set_timeout(call.timeout)
         return self.block(call, primitive, *arguments)
 
     def block(self, call: CallInfo, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function that may wait for other ranks."""
         outer = self._wait
-        self._wait = outer or (time.monotonic(), threading.get_ident(), call.timeout, call.queued_at)
+        self._wait = outer or (time.monotonic(), threading.get_ident(), call.timeout, call.line.site)
         try:
             return function(*arguments)
         except (RuntimeError, OSError) as error:
@@ -57,8 +56,7 @@ class BackendLink(Link):
     @contextlib.contextmanager
     def watching(self, call: CallInfo) -> Iterator[None]:
         """Count all that the block waits for, in shared memory too, as one wait of the current step."""
-        self.model.set_timeout(call.timeout)
-        self._wait = time.monotonic(), threading.get_ident(), call.timeout, call.queued_at
+        self._wait = time.monotonic(), threading.get_ident(), call.timeout, call.line.site
         try:
             yield
         finally:
@@ -79,7 +77,7 @@ class BackendLink(Link):
         self.model.interrupt()
 
     def post(self, status: RankStatus) -> None:
-        self._ask(partial(self.model.post_note, status._replace(scope=self._scope).pack()))
+        self._ask(partial(self.model.post_note, status.pack()))
 
     def statuses(self, is_urgent: bool) -> dict[int, RankStatus] | None:
         if not is_urgent and time.monotonic() - self._read_at < self.model.notes_interval:
@@ -87,8 +85,7 @@ class BackendLink(Link):
         self._read_at = time.monotonic()
         if (notes := self._ask(self.model.read_notes)) is None:
             return None
-        statuses = {peer: status for peer, note in notes.items() if (status := RankStatus.unpack(note))}
-        return {peer: s if s.scope == self._scope else s._replace(step=-1) for peer, s in statuses.items()}
+        return {peer: status for peer, note in notes.items() if (status := RankStatus.unpack(note))}
 
     def _poll(self, ctrl_c: bool) -> None:
         """On the watchdog's thread."""
@@ -110,7 +107,7 @@ class BackendLink(Link):
             if self._deadline is None:
                 self._deadline = Deadline(timeout, since)
                 self.post(RankStatus(self.step))
-            if (error := self.monitor.check(self, self._deadline, site or thread)) and current is self._wait:
+            if (error := self.monitor.check(self, self._deadline, site)) and current is self._wait:
                 self.monitor.abandon(error)
 
     def _diagnose(self, error: Exception) -> Error:

@@ -1,6 +1,7 @@
 """The round over a backend: one frame, merged by maximum."""
 
 import struct
+import time
 from collections.abc import Sequence
 
 from compmodel.transport import algorithms
@@ -18,12 +19,15 @@ class FrameRound:
     def __init__(self, path: BackendPath) -> None:
         self.path, self._link = path, path.link
         self._frame = Frame(path.size)
+        self.waited, self.longest_wait = 0.0, 0
 
     def agree(self, call: CallInfo, key: bytes, payload: bytes, root: int | None) -> Sequence[Message] | None:
         frame, path = self._frame, self.path
-        frame.write(key, payload, path.rank, root)
+        frame.write(key, payload, path.rank, root, self.longest_wait)
+        start = time.monotonic()
         self._link.start(call, self._link.model.merge_frame, frame.tensor)
-        agreed, overflowed = frame.verdict()
+        self.waited += time.monotonic() - start
+        agreed, overflowed, self.longest_wait = frame.verdict()
         if not agreed:
             return None
         if not overflowed:

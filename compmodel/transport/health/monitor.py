@@ -1,51 +1,40 @@
 """The peer monitor: it decides when a wait must end, and names the ranks that are the cause."""
 
-import os
-import sys
+import collections
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from traceback import walk_stack
 
 import psutil
 
-from compmodel.errors import CollectiveTimeout, Error, PeerError, RanksError
-from compmodel.reporting import call_site, name_ranks
+from compmodel.errors import CollectiveTimeout, DeadlockError, Error, PeerError, RanksError
+from compmodel.reporting import name_ranks
+from compmodel.transport.health.activity import Line
+from compmodel.transport.health.reporter import Reporter
 from compmodel.transport.health.status import Link, RankStatus, State
+from compmodel.transport.procfs import is_alive
 from compmodel.waiting import Deadline
 from compmodel.wire.garbage import end_pause
 
 # A rank may exit just after its last call, while another is still completing that call.
 _DEATH_GRACE_SECONDS = 0.5
+_RECENT_CALLS = 512
+
+_ERRORS: dict[State, type[RanksError]] = {State.TIMED_OUT: CollectiveTimeout, State.DEADLOCKED: DeadlockError}
 
 Statuses = Mapping[int, RankStatus]
-
-
-def process_space() -> str | None:
-    """Equal for two processes exactly when each one's pid means the same to the other. `None` if that is unknown."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return None
-
-
-def is_alive(process: psutil.Process) -> bool:
-    """Whether a process still runs. A zombie does not, nor does a stranger that was given its pid."""
-    try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
 
 
 class PeerMonitor:
     """Watches a group's members over all its links. Peers are positions in the group; errors give global ranks."""
 
-    def __init__(self, ranks: Sequence[int], rank: int) -> None:
-        self.ranks, self.rank = ranks, rank
+    def __init__(self, ranks: Sequence[int], rank: int, reporter: Reporter) -> None:
+        self.ranks, self.rank, self.reporter = ranks, rank, reporter
         self.peers = [peer for peer in range(len(ranks)) if peer != rank]
         self.links: list[Link] = []
         self.failure: BaseException | None = None
         """Why this rank has left the group, once it has."""
+        self.history: collections.deque[Line] = collections.deque(maxlen=_RECENT_CALLS)
+        """The group's recent calls, the current one last."""
         self._processes: dict[int, psutil.Process] = {}
         self._dead_since: dict[int, float] = {}
 
@@ -53,7 +42,7 @@ class PeerMonitor:
         """Give up for good, and tell the peers why. A wait on another thread ends with `error`."""
         if self.failure is None:
             self.failure = error
-            state = State.TIMED_OUT if isinstance(error, CollectiveTimeout) else State.GAVE_UP
+            state = next((state for state, kind in _ERRORS.items() if type(error) is kind), State.GAVE_UP)
             cause = str(error) if isinstance(error, Error) else f"{type(error).__name__} in the middle of a call"
             blamed = error.ranks if isinstance(error, RanksError) else ()
             for link in self.links:
@@ -84,10 +73,10 @@ class PeerMonitor:
         for peer, process in self._processes.items():
             if not is_alive(process):
                 self._dead_since.setdefault(peer, now)
-        return [peer for peer, since in self._dead_since.items() if now - since >= grace]
+        return [peer for peer, since in self._dead_since.copy().items() if now - since >= grace]
 
-    def check(self, link: Link, deadline: Deadline, where: str | int) -> Error | None:
-        """The error that should end a wait now, if any. A long one is logged with `where`: a line or a thread."""
+    def check(self, link: Link, deadline: Deadline, site: str) -> Error | None:
+        """The error that should end a wait now, if any. A long one is logged with the user's line, `site`."""
         end_pause()
         step, dead, has_passed, should_warn = link.step, self.dead(), deadline.has_passed(), deadline.should_warn()
         statuses = link.statuses(is_urgent=bool(dead) or has_passed or should_warn)
@@ -96,16 +85,13 @@ class PeerMonitor:
         if has_passed:
             late, name = self.late(step, statuses)
             return CollectiveTimeout(
-                f"{name} did not arrive within {deadline.timeout:g} s. "
-                "Is it stuck, in a send or recv, or waiting on another group? If it is only slow, raise the timeout.",
+                f"{name} did not arrive within {deadline.timeout:g} s. If it is only slow, raise the timeout."
+                + self._whereabouts(late),
                 ranks=late,
             )
         if should_warn:
-            deadline.warn(
-                self.ranks[self.rank],
-                where if isinstance(where, str) else _site_of(where),
-                self.late(step, statuses)[1],
-            )
+            late, name = self.late(step, statuses)
+            deadline.warn(self.ranks[self.rank], site, name, lambda: self._whereabouts(late))
         return None
 
     def diagnose(self, step: int, statuses: Statuses, dead: Sequence[int]) -> Error | None:
@@ -121,7 +107,7 @@ class PeerMonitor:
                 ranks=finished,
             )
         for rank, status in sorted(missing.items(), key=lambda item: item[1].state):
-            kind = CollectiveTimeout if status.state == State.TIMED_OUT else PeerError
+            kind = _ERRORS.get(State(status.state), PeerError)
             return kind(f"rank {rank} {status.reason}", ranks=status.blamed or [rank])
         return None
 
@@ -133,10 +119,7 @@ class PeerMonitor:
         ranks = [self.ranks[peer] for peer in late or self.peers]
         return ranks, name_ranks(ranks) if is_certain else f"one of {name_ranks(ranks)}"
 
-
-def _site_of(thread: int) -> str:
-    """The user's line on a waiting thread. Its innermost frames may be those of a backend's library."""
-    frames = (frame for frame, _ in walk_stack(sys._current_frames().get(thread)))
-    return call_site(
-        next((f for f in frames if f.f_globals.get("__name__", "").startswith("compmodel.transport")), None)
-    )
+    def _whereabouts(self, late: list[int]) -> str:
+        before = self.history[-2] if len(self.history) > 1 else None
+        shared = f"{before.name}, which rank {self.ranks[self.rank]} made at {before.site}" if before else ""
+        return self.reporter.whereabouts(late, shared)

@@ -6,21 +6,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-_LONGEST_REASON = 2500
+from compmodel.transport.health.activity import Line
+
+_REASON_START, _REASON_END = 500, 2000
 
 
 class CallInfo(Protocol):
     """What a transport knows of the call that it serves."""
 
     timeout: float
-    queued_at: str | None
-    """The user's line, if the call runs on another thread than the one that made it."""
+    line: Line
 
 
 class State(enum.IntEnum):
-    """Of the ranks that have left, the least is the likeliest cause: the last two may only have followed another."""
+    """Of the ranks that have left, the least is the likeliest cause: the last three may only have followed another."""
 
-    WAITING, FINISHED, RAISED, GAVE_UP, TIMED_OUT = range(5)
+    WAITING, FINISHED, RAISED, DEADLOCKED, GAVE_UP, TIMED_OUT = range(6)
 
 
 class RankStatus(NamedTuple):
@@ -32,12 +33,12 @@ class RankStatus(NamedTuple):
     reason: str = ""
     blamed: Sequence[int] = ()
     """The global ranks that made it give up, if others did."""
-    scope: str = ""
-    """Whose steps are counted, where a group and its pairs post to one place."""
 
     def pack(self) -> bytes:
-        """The status as bytes. A long reason keeps its end, where a traceback says most."""
-        return json.dumps(self._replace(reason=self.reason[-_LONGEST_REASON:])).encode()
+        """The status as bytes. A long reason loses its middle, since a traceback says most at its end."""
+        start, rest = self.reason[:_REASON_START], self.reason[_REASON_START:]
+        reason = start + (rest if len(rest) <= _REASON_END else f"\n...\n{rest[-_REASON_END:]}")
+        return json.dumps(self._replace(reason=reason)).encode()
 
     @classmethod
     def unpack(cls, data: bytes) -> "RankStatus | None":

@@ -9,7 +9,6 @@ The semaphores also order the writes, which a flag in memory would not do on ARM
 import _signal  # type: ignore[import-not-found, unused-ignore]
 import signal
 import struct
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,9 +25,9 @@ from compmodel.waiting import Deadline, wait
 from compmodel.wire.buffers.streams import Span, pack, unpack
 from compmodel.wire.messages import Message
 
-# The call's key, the payload's length, the step, and whether the rank is busy.
+# The call's key, the payload's length, the step, whether the rank is busy, and its last wait.
 # A small payload follows in the same cache line.
-_HEADER = struct.Struct("<8sQQ?")
+_HEADER = struct.Struct("<8sQQ?I")
 _HEADER_BYTES = _HEADER.size
 _write_header, _read_header = _HEADER.pack_into, _HEADER.unpack_from
 _NO_KEY = bytes(8)
@@ -58,17 +57,18 @@ class ShmLink(DataPath, Link):
 
     def __init__(self, monitor: PeerMonitor, members: Sequence[int], segment: Segment, has_own_core: bool) -> None:
         self.rank, self.size = members.index(monitor.rank), len(members)
-        self._monitor, self._members, self._segment, self._memory = monitor, members, segment, segment.memory
+        self._monitor, self.members, self._segment, self._memory = monitor, members, segment, segment.memory
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
         self._capacity = segment.slot_bytes
-        self._meter = LoadMeter() if has_own_core else None
+        self.meter = LoadMeter() if has_own_core else None
+        """`None` if the ranks must never spin."""
         self._is_busy = not has_own_core
         """What this rank says of itself in each round."""
         self._is_wide = False
         """Whether any rank said so in the last round, so that all take long steps."""
         self._spins = range(_SPINS if has_own_core else 1)
         self._sides = [self._side(0), self._side(1)]
-        self.step = 0
+        self.step, self.waited, self.longest_wait = 0, 0.0, 0
         monitor.links.insert(0, self)  # Its status is the quickest to post.
 
     def _side(self, side: int) -> _Side:
@@ -83,7 +83,7 @@ class ShmLink(DataPath, Link):
         self.step = step = self.step + 1
         mine, slots, posts, semaphore, _ = self._sides[step & 1]
         memory, capacity, length = self._memory, self._capacity, len(payload)
-        _write_header(memory, mine, key, length, step, is_wide := self._is_busy)
+        _write_header(memory, mine, key, length, step, is_wide := self._is_busy, self.longest_wait)
         if 0 < length <= capacity:
             memory[mine + _HEADER_BYTES : mine + _HEADER_BYTES + length] = payload
         for post in posts:
@@ -96,11 +96,13 @@ class ShmLink(DataPath, Link):
             if slot == mine:
                 payloads.append(payload)
                 continue
-            their_key, length, _, is_busy = _read_header(memory, slot)
+            their_key, length, _, is_busy, their_wait = _read_header(memory, slot)
             if their_key != key:
                 return None
             if is_busy:
                 is_wide = True
+            if their_wait:
+                self.longest_wait = max(self.longest_wait, their_wait)
             if length > capacity:
                 overflowed, length = True, 0
             payloads.append(memory[slot + _HEADER_BYTES : slot + _HEADER_BYTES + length] if length else b"")
@@ -140,7 +142,7 @@ class ShmLink(DataPath, Link):
     def _publish(self, stripes: Sequence[Sequence[Span]], width: int) -> _Side:
         self.step += 1
         side = self._sides[self.step & 1]
-        _write_header(self._memory, side.mine, _NO_KEY, 0, self.step, False)
+        _write_header(self._memory, side.mine, _NO_KEY, 0, self.step, False, 0)
         for index, spans in enumerate(stripes):
             pack(spans, side.data[self._is_wide][self.rank], index * width)
         for post in side.posts:
@@ -167,14 +169,14 @@ class ShmLink(DataPath, Link):
                 self._sleep_on(call, semaphore)
 
     def _sleep_on(self, call: CallInfo, semaphore: Any) -> None:
-        if self._meter:
-            self._is_busy = self._meter.is_busy()
+        if self.meter:
+            self._is_busy = self.meter.is_busy()
             self._spins = range(_BUSY_SPINS if self._is_busy else _SPINS)
         deadline, monitor = Deadline(call.timeout), self._monitor
 
         def check() -> None:
             if self.size == len(monitor.ranks):
-                error = monitor.failure or monitor.check(self, deadline, call.queued_at or threading.get_ident())
+                error = monitor.failure or monitor.check(self, deadline, call.line.site)
             else:
                 error = monitor.failure or monitor.diagnose(self.step, self.statuses(is_urgent=False), [])
             if error and not semaphore.value:
@@ -184,8 +186,9 @@ class ShmLink(DataPath, Link):
             wait(partial(_acquire, semaphore, min(limits.CHECK_SECONDS, call.timeout)), check, pause=0)
         except BaseException:
             # A peer that comes late must not complete a call that this rank has given up.
-            _write_header(self._memory, self._sides[self.step & 1].mine, _NO_KEY, 0, self.step, False)
+            _write_header(self._memory, self._sides[self.step & 1].mine, _NO_KEY, 0, self.step, False, 0)
             raise
+        self.waited += deadline.waited
 
     def post(self, status: RankStatus) -> None:
         start, data = self._segment.status_at(self.rank), status.pack()[: STATUS_BYTES - 1]
@@ -197,7 +200,7 @@ class ShmLink(DataPath, Link):
             start = self._segment.status_at(peer)
             posted = RankStatus.unpack(self._memory[start : self._memory.find(b"\0", start)])
             step = max(_read_header(self._memory, side.slots[peer])[2] for side in self._sides)
-            statuses[self._members[peer]] = posted or RankStatus(step)
+            statuses[self.members[peer]] = posted or RankStatus(step)
         return statuses
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from compmodel import limits
+from compmodel.wire.buffers.cuda import keep_for_consumer
 from compmodel.wire.buffers.dtypes import Array, DType
 
 CPU = torch.device("cpu")
@@ -82,6 +83,8 @@ def allocate(dtype: DType, shape: Sequence[int], device: torch.device, order: Se
         # Filling a fresh tensor is mostly page faults, and torch's allocator does not ask for huge pages.
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise(tensor.data_ptr() + skip, tensor.nbytes - skip, mmap.MADV_HUGEPAGE)
+    elif tensor.is_cuda:
+        keep_for_consumer(tensor)
     return tensor
 
 

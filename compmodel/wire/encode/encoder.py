@@ -99,7 +99,7 @@ class Encoder:
         else:
             pickler.clear_memo()
             chunks.clear()
-            pickler.attachments = None
+            pickler.attachments = self._emit = None
         return message, attachments
 
     def _dump_deep(self, value: Any) -> DeepPickler:

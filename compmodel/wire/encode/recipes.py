@@ -190,7 +190,7 @@ _BY_EXACT_TYPE: dict[type, Callable[[Any], Recipe]] = {
 @rebuilder
 def small_array(data: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
     """An array that lay in the skeleton, in memory of its own."""
-    return np.frombuffer(data, dtype_named(dtype)).reshape(shape).copy()  # type: ignore[call-overload, no-any-return]
+    return np.frombuffer(data, dtype_named(dtype)).reshape(shape).copy()  # type: ignore[arg-type]
 
 
 @rebuilder

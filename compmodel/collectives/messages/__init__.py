@@ -1,0 +1,1 @@
+"""`send` and `recv`: values over the message engine."""

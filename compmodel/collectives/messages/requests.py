@@ -1,0 +1,242 @@
+"""One `send` or `recv`, from its offer or posting to its end. The same code serves a plain call and an async one.
+
+A message that is not eager is the parts of a broadcast, one after another: a length, a message, and its buffers.
+"""
+
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from compmodel import limits
+from compmodel.collectives.buffers import NO_BUFFERS, Buffers, outgoing
+from compmodel.collectives.call import Call, located
+from compmodel.collectives.ops.broadcast import receive_value
+from compmodel.errors import CollectiveTimeout, DeadlockError
+from compmodel.reporting import name_ranks
+from compmodel.transport.health.activity import WaitReport
+from compmodel.transport.local import LocalPath
+from compmodel.transport.messages.chunks import Cancelled, ChunkReader, ChunkWriter
+from compmodel.transport.messages.engine import MessageEngine, Offer, Request
+from compmodel.waiting import Deadline
+from compmodel.wire.buffers.streams import Span, Stream, unpack
+from compmodel.wire.messages import Message
+
+# A part's length, and whether its device tensors go by the backend's own `send`.
+_PART = struct.Struct("<Q?")
+_HOST = LocalPath(None)
+# How long a peer may take to say whether it has taken a message that is being cancelled.
+_ANSWER_SECONDS = 2.0
+# A shorter wait is a poll, whose error is not worth a question to the other rank.
+_LOCATED_SECONDS = 1.0
+AGAIN = object()
+"""In place of a value: the sender has cancelled, and the receive must wait for another message."""
+
+
+class MessageCall(Call, Request):
+    """What the two sides share."""
+
+    messages: Any
+    engine: MessageEngine
+    deadline: Deadline | None = None
+    is_awake = True
+    """Whether it is worth spinning."""
+    is_moving = False
+    """Whether it is past its match. From then on the group's timeout applies, to each chunk."""
+
+    def until(self, condition: Callable[[], Any]) -> Any:
+        """Wait until `condition` returns something true, and return that."""
+        engine = self.engine
+        if self.is_moving or self.deadline is None:
+            self.start_clock()
+        while True:
+            self.has_news = False
+            if self.error:
+                raise self.error
+            if found := condition():
+                return found
+            deadline: Any = self.deadline
+            seconds = min(deadline.timeout - deadline.waited, limits.CHECK_SECONDS)
+            if seconds > 0 and self.is_awake and engine.spin(self):
+                continue
+            start = time.monotonic()
+            self.is_awake = engine.sleep(self, seconds)
+            self.line.waited += time.monotonic() - start
+            if not self.is_awake:
+                self.review()
+
+    def start_clock(self) -> None:
+        """A connection that has only just been made needs a moment to fetch what is waiting."""
+        least = 0 if self.connection and self.connection.is_heard else self.messages.seconds_to_connect()
+        self.deadline = Deadline(self.group.timeout if self.is_moving else max(self.timeout, least))
+
+    def review(self) -> None:
+        """End the wait if the peer has left, or the time is up."""
+        deadline: Any = self.deadline
+        if error := self.messages.departure(self.offer.connection if self.offer else self.connection):
+            self.engine.abort(self, error)
+        elif not deadline.has_passed():
+            if deadline.should_warn() and self.connection and not self.is_async:
+                ranks = self._peers()
+                where = partial(self.comm.monitor.reporter.whereabouts, ranks)
+                deadline.warn(self.group.global_rank, self.line.site, name_ranks(ranks), where)
+        elif self.is_moving:
+            self.engine.abort(self, self._timeout(f"stopped for {deadline.timeout:g} s in the middle of the message"))
+        elif self.if_closed:
+            self.engine.abort(self, self._timeout("does not answer, so the message may still arrive"))
+        else:
+            self.engine.withdraw(self, self._timeout(self.lateness.format(self.timeout)))  # type: ignore[attr-defined]
+            self.deadline = Deadline(_ANSWER_SECONDS)
+
+    def give_up(self, error: BaseException) -> BaseException:
+        """Tell the peer, and return the exception to raise."""
+        self.engine.abort(self, error if isinstance(error, Exception) else InterruptedError())
+        if type(error) is CollectiveTimeout and self.timeout >= _LOCATED_SECONDS and not self.is_async:
+            where = self.comm.monitor.reporter.whereabouts(error.ranks) if self.connection else ""
+            error = CollectiveTimeout(f"{error}{where}", ranks=error.ranks)
+        self.error = InterruptedError()  # The real one's traceback holds this call, and so the value.
+        return located(error, f"rank {self.group.global_rank} was in {self.signature.text} at {self.line.site}")
+
+    def report(self) -> WaitReport:
+        channel = self.engine.channel(self.key)
+        return super().report()._replace(channel=channel, number=0, ranks=self._peers())
+
+    def deadlock(self, error: DeadlockError) -> None:
+        if not (self.offer or self.is_matched):
+            self.engine.abort(self, error)
+
+    def _peers(self) -> list[int]:
+        connection = self.offer.connection if self.offer else self.connection
+        return [self.engine.monitor.ranks[connection.peer]] if connection else self.messages.remaining_ranks()
+
+    def _timeout(self, what: str) -> CollectiveTimeout:
+        ranks = self._peers()
+        return CollectiveTimeout(f"{name_ranks(ranks)} {what}", ranks=ranks)
+
+    def _may_go_direct(self) -> bool:
+        """Device work that is not issued in program order can deadlock, so all else goes by the host."""
+        is_in_order = not self.is_async and threading.current_thread() is threading.main_thread()
+        return is_in_order and self.engine.model.direct_device is not None
+
+    def _direct_steps(self, buffers: Buffers) -> Iterator[tuple[LocalPath, list[Span]]]:
+        path, width = LocalPath(device := self.engine.model.direct_device), 4 * limits.CHUNK_BYTES
+        stream, nbytes = buffers.stream(path, device.type)
+        for start in range(0, nbytes, width):
+            yield path, stream.take(min(width, nbytes - start))
+        stream.close()
+
+
+class Send(MessageCall):
+    """The sender's side."""
+
+    lateness = "did not take the message within {:g} s, so it was not sent."
+    writer: ChunkWriter | None = None
+    parts: list[tuple[bytes, Buffers]] | None = None
+    """Of an async send, which has a copy of them."""
+
+    def emit(self, message: bytes, sources: list[Any]) -> None:
+        """Send a part of a value that is still being encoded."""
+        self.write(message, outgoing(message, sources) if sources else NO_BUFFERS)
+
+    def keep(self, message: bytes, sources: list[Any]) -> None:
+        """Copy a part, to send it later."""
+        if (buffers := outgoing(message, sources) if sources else NO_BUFFERS) is not NO_BUFFERS:
+            buffers.memory = list(map(_copied, buffers.memory))  # type: ignore[arg-type]
+        self.parts.append((message, buffers))  # type: ignore[union-attr]
+
+    def write(self, message: bytes, buffers: Buffers) -> None:
+        """The first part waits for the match."""
+        if self.writer is None:
+            if not (self.number or self.error):
+                self.engine.offer(self, None)
+            self.until(lambda: self.is_matched)
+            self.is_moving, self.writer = True, ChunkWriter(self.engine, self)
+        device = self.engine.model.direct_device if self.may_go_direct and self._may_go_direct() else None
+        direct_type = device.type if device and buffers.holds(device.type) else None
+        prefix = _PART.pack(len(message), direct_type is not None)
+        self.writer.write(Stream([memoryview(prefix), memoryview(message)]), len(prefix) + len(message))
+        self.writer.write(*buffers.stream(_HOST, direct_type))
+        self.line.nbytes += len(message) + buffers.nbytes
+        if direct_type:
+            self.writer.flush()
+            for path, spans in self._direct_steps(buffers):
+                self.engine.model.send(path.contiguous(spans), self.connection.peer)  # type: ignore[union-attr]
+
+    def finish(self) -> None:
+        """Send the parts that were kept, and wait until the whole message has been taken."""
+        while self.parts:
+            self.write(*self.parts.pop(0))
+        if writer := self.writer:
+            self.writer = None
+            writer.flush()
+            self.engine.end_chunks(self)
+        self.until(lambda: self.is_done)
+
+    def give_up(self, error: BaseException) -> BaseException:
+        error = super().give_up(error)
+        if self.writer:
+            self.writer.flush()  # That frees its slot.
+        self.writer = self.parts = None
+        return error
+
+
+class Receive(MessageCall):
+    """The receiver's side."""
+
+    lateness = "sent no such message within {:g} s. None has been lost."
+    names_sender = False
+
+    def finish(self) -> Any:
+        """Wait for a match, and return the value, or `AGAIN`."""
+        offer = self.offer or self.until(lambda: self.offer)
+        rank = self.engine.monitor.ranks[offer.connection.peer]
+        if offer.message is None:
+            self.is_moving = True
+            try:
+                finish = self._read(offer, self.comm.ranks.index(rank))
+            except Cancelled:
+                self.is_moving, self.deadline = False, None
+                return AGAIN
+            self.engine.end_offer(offer)
+        else:
+            finish = receive_value(self, self.comm.ranks.index(rank), offer.message, None, None)
+        self.is_done = True
+        return (rank, finish()) if self.names_sender else finish()
+
+    def _read(self, offer: Offer, sender: int) -> Callable[[], Any]:
+        if not self.engine.acknowledge(offer, self._may_go_direct()):
+            raise Cancelled
+        reader, direct_type = ChunkReader(self.engine, offer, self), None
+
+        def read(size: int) -> Message:
+            reader.read(Stream([memory := _HOST.scratch(size)]), size)
+            return memory  # type: ignore[no-any-return]
+
+        def fetch() -> Message:
+            nonlocal direct_type
+            size, is_direct = _PART.unpack(read(_PART.size))
+            direct_type = self.engine.model.direct_device.type if is_direct else None
+            return read(size)
+
+        def fill(buffers: Buffers) -> None:
+            reader.read(*buffers.stream(_HOST, direct_type))
+            for path, spans in self._direct_steps(buffers) if direct_type else ():
+                self.engine.model.recv(span := path.contiguous(spans, copy=False), offer.connection.peer)
+                if len(spans) > 1:
+                    unpack(span, spans)
+
+        return receive_value(self, sender, fetch(), fetch, fill)
+
+
+def _copied(source: Any) -> Any:
+    if isinstance(source, torch.Tensor):
+        return source.detach().clone()
+    if not isinstance(source, memoryview):
+        return source.copy()
+    copy = _HOST.scratch(len(source))
+    copy[:] = source
+    return copy

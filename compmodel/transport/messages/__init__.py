@@ -1,0 +1,1 @@
+"""Messages between two ranks, which are independent of collectives and of each other."""

@@ -1,0 +1,54 @@
+"""After a job's ranks have connected: they tell each other how each is reached outside of collectives."""
+
+import contextlib
+import secrets
+import socket
+from typing import NamedTuple
+
+from compmodel.model import ComputationModel, OutOfBand
+from compmodel.transport import connect
+from compmodel.transport.health.courier import Courier
+from compmodel.transport.health.reporter import Job
+from compmodel.transport.health.status import CallInfo
+from compmodel.transport.messages.engine import MessageEngine
+from compmodel.transport.messages.pipes import Inbox
+from compmodel.transport.procfs import Handle
+
+
+class _Entry(NamedTuple):
+    host: str
+    space: str | None
+    token: str
+    page: list[int] | None
+    inbox: list[list[int]] | None
+
+
+def introduce(transport: connect.Transport, model: ComputationModel, call: CallInfo) -> tuple[Job, MessageEngine]:
+    """The way to each rank's reporter, and the engine of their messages."""
+    monitor, shm, inbox = transport.monitor, transport.shm, None
+    page = monitor.reporter.open_page()
+    if shm and page:
+        with contextlib.suppress(OSError):
+            inbox = Inbox(shm.size - 1)
+    mine = socket.gethostname(), connect.process_space(), secrets.token_hex(4), page, inbox and inbox.handles
+    entries = [_Entry(*fields) for fields in connect.all_gather_json(transport.round, call, mine)]
+    near = {r: Handle(*e.page) for r, e in enumerate(entries) if e.page and e.space and e.space == mine[1]}
+    votes = connect.all_gather_json(transport.round, call, monitor.rank in near and all(map(_opens, near.values())))
+    pages = {rank: handle for rank, handle in near.items() if votes[rank] and votes[monitor.rank]}
+
+    job = Job(entries[0].token, [entry.host for entry in entries], pages)
+    is_whole_job = tuple(monitor.ranks) == tuple(range(len(entries)))
+    if is_whole_job and len(pages) < len(entries) and isinstance(model, OutOfBand):
+        job.courier = Courier(model, len(entries), monitor.reporter.deliver)
+    piped = {
+        rank: [Handle(*handle) for handle in handles]
+        for rank in (shm.members if shm and inbox else ())
+        if rank != monitor.rank and rank in pages and (handles := entries[rank].inbox)
+    }
+    return job, MessageEngine(model, monitor, job.token, inbox, piped, shm.meter if shm else None)
+
+
+def _opens(handle: Handle) -> bool:
+    with contextlib.suppress(OSError), handle.open():
+        return True
+    return False

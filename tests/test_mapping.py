@@ -1,0 +1,78 @@
+"""`cm.map`."""
+
+import contextlib
+import io
+import time
+
+import pytest
+import torch
+from support import BACKEND
+
+import compmodel as cm
+
+pytestmark = pytest.mark.every_backend
+HAS_MESSAGES = BACKEND not in ("horovod", "xla")
+
+
+def test_results_come_in_order_from_any_kind_of_items(job):
+    def check():
+        dataset = torch.utils.data.TensorDataset(torch.arange(7))
+        assert cm.map(lambda item: int(item[0]) ** 2, dataset) == [n * n for n in range(7)]
+        assert cm.map(str, iter(range(2))) == ["0", "1"]
+        assert cm.map(str.upper, {"a": 1, "b": 2}) == ["A", "B"]
+        assert cm.map(str, []) == []
+        assert cm.map(lambda function: function(), [lambda: 1, lambda: 2]) == [1, 2]
+
+    job.run(check)
+
+
+def test_every_rank_works_and_a_long_item_holds_up_no_other(trio, tmp_path):
+    def check():
+        def work(item):
+            (tmp_path / str(item)).touch(exist_ok=False)
+            while item == 0 and HAS_MESSAGES and len(list(tmp_path.iterdir())) < 20:
+                time.sleep(0.01)
+            return cm.get_rank()
+
+        return cm.map(work, range(20))
+
+    ranks, *others = trio.run(check, timeout=30)
+    assert others == [ranks] * 2 and set(ranks) == {0, 1, 2}
+    assert ranks.count(0) == (1 if HAS_MESSAGES else 7)
+
+
+@pytest.mark.parametrize("bad", [0, 4])
+def test_an_exception_reaches_every_rank_and_the_group_goes_on(trio, bad):
+    def check():
+        done = []
+
+        def work(item):
+            done.append(time.sleep(0.005))
+            return 1 / (item - bad)
+
+        with pytest.raises(cm.PeerError, match=rf"(?s)item {bad}, on rank \d.*in work.*ZeroDivisionError"):
+            cm.map(work, range(300))
+        assert cm.map(abs, [-1, -2, -3, -4]) == [1, 2, 3, 4]
+        return len(done)
+
+    assert sum(trio.run(check)) < 250
+
+
+def test_items_that_differ_are_refused(pair):
+    def check():
+        for items in (["a", "b"][:: 1 - 2 * cm.get_rank()], torch.arange(3 + cm.get_rank())):
+            with pytest.raises(cm.MismatchError, match="items"):
+                cm.map(str, items)
+
+    pair.run(check)
+
+
+@pytest.mark.skipif(BACKEND == "xla", reason="its ranks share one standard error")
+def test_one_bar_counts_the_whole_job(pair):
+    def check():
+        with contextlib.redirect_stderr(io.StringIO()) as printed:
+            cm.map(str, range(12), progress=True)
+        return printed.getvalue()
+
+    first, second = pair.run(check)
+    assert "12/12" in first and not second
