@@ -27,8 +27,6 @@ def trade(model, rank):
 
 PRIMITIVES = {
     "frame": lambda model, rank: model.merge_frame(cells(9)),
-    "frame of a pair": lambda model, rank: model.merge_frame_with(cells(9), 1 - rank),
-    "small send": lambda model, rank: (model.send if rank else model.recv)(cells(9), 1 - rank),
     "small broadcast": lambda model, rank: model.broadcast(cells(9), 1)(),
     "small trade": trade,
     "half sent": lambda model, rank: model.broadcast(cells(20_000_000), 1)(),

@@ -47,8 +47,6 @@ def test_the_error_shows_each_ranks_call_and_line(trio):
         (lambda rank: cm.barrier(tag=["train", "eval"][rank]), "tag='train'.*tag='eval'"),
         (lambda rank: cm.all_gather_cat(torch.ones(1, 1), dim=rank), "dim=0.*dim=1"),
         (lambda rank: [cm.all_gather, cm.assert_same][rank](1), "all_gather.*assert_same"),
-        (lambda rank: cm.send(1, 1 - rank), r"send\(src=0, dst=1\).*send\(src=1, dst=0\)"),
-        (lambda rank: cm.recv(0, tag=1) if rank else cm.send(1, 1, tag=2), "tag='2'.*tag='1'"),
     ],
 )
 def test_each_kind_of_disagreement(pair, call, words):

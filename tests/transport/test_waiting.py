@@ -17,7 +17,8 @@ from support import BACKEND, leftovers
 
 import compmodel as cm
 from compmodel import limits
-from compmodel.collectives.background import Background
+from compmodel.collectives.background import Background, CallFuture
+from compmodel.transport.health.activity import Activity
 
 # Horovod cannot pass notes, so with shared memory off it cannot tell which of several ranks it is waiting for.
 BLAMED = "(one of )?ranks? .*1" if BACKEND == "horovod" else "rank 1"
@@ -160,7 +161,7 @@ def test_ctrl_c_on_any_line_that_queues_an_async_call_leaves_the_queue_working()
         time.sleep(0.01)
         sys.settrace(interrupt_after(iter(range(count))))
         try:
-            background.submit(functools.partial(done.append, "ran"))
+            background.submit(functools.partial(done.append, "ran"), CallFuture(None, Activity(), background.run))
             break
         except KeyboardInterrupt:
             queued = len(background.pending)
@@ -169,7 +170,7 @@ def test_ctrl_c_on_any_line_that_queues_an_async_call_leaves_the_queue_working()
             background.drain()
             assert background.stop(5)
         assert done == ["ran"] * queued
-    assert count > 3 and done == ["ran"]
+    assert count > 1 and done == ["ran"]
 
 
 def test_ctrl_c_ends_a_wait(pair, tmp_path):

@@ -13,6 +13,7 @@ from compmodel import limits
 from compmodel.collectives.call import Communicator, check_device, profiled
 from compmodel.collectives.messages.progress import Progress
 from compmodel.collectives.messages.requests import AGAIN, MessageCall, Receive, Send
+from compmodel.collectives.ops.broadcast import receive_value
 from compmodel.collectives.signature import Operation, Signature, check_tag, check_timeout, digest, sign
 from compmodel.errors import CollectiveTimeout, Error, NotSupportedError, PeerError
 from compmodel.model import PointToPoint
@@ -103,11 +104,12 @@ class GroupMessages:
             if async_op:
                 return self.progress.start(call, functools.partial(engine.post_receive, call))
             self._activity.waiting[call] = _get_ident()
+            if call.connection and call.timeout and (message := engine.take_next(call)):
+                call.is_done = True
+                return receive_value(call, call.signature.root, message, None, None)()  # type: ignore[arg-type]
             value = AGAIN
             while value is AGAIN:
                 engine.post_receive(call)
-                if call.timeout and not call.offer:
-                    engine.spin(call)
                 value = call.finish()
             return value
         except BaseException as error:

@@ -101,8 +101,8 @@ class Progress:
         outcome: Any
         try:
             if (outcome := finish()) is AGAIN and isinstance(call, Receive):
-                call.start_clock()
                 self._engine.post_receive(call)
+                call.start_clock()
                 self._watch(call, finish)
                 return
             has_failed = False

@@ -45,29 +45,33 @@ class MessageCall(Call, Request):
     deadline: Deadline | None = None
     is_awake = True
     """Whether it is worth spinning."""
-    is_moving = False
-    """Whether it is past its match. From then on the group's timeout applies, to each chunk."""
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether it is past its match. From then on the group's timeout applies, to each chunk."""
+        return self.is_matched or self.offer is not None
 
     def until(self, condition: Callable[[], Any]) -> Any:
         """Wait until `condition` returns something true, and return that."""
         engine = self.engine
-        if self.is_moving or self.deadline is None:
-            self.start_clock()
         while True:
             self.has_news = False
             if self.error:
                 raise self.error
             if found := condition():
                 return found
+            if self.is_awake and (self.timeout or self.is_moving) and engine.spin(self):
+                continue
+            if self.deadline is None or (self.is_awake and self.is_moving):
+                self.start_clock()
             deadline: Any = self.deadline
             seconds = min(deadline.timeout - deadline.waited, limits.CHECK_SECONDS)
-            if seconds > 0 and self.is_awake and engine.spin(self):
-                continue
             start = time.monotonic()
             self.is_awake = engine.sleep(self, seconds)
             self.line.waited += time.monotonic() - start
             if not self.is_awake:
                 self.review()
+                self.is_awake = self.has_news
 
     def start_clock(self) -> None:
         """A connection that has only just been made needs a moment to fetch what is waiting."""
@@ -84,7 +88,13 @@ class MessageCall(Call, Request):
                 ranks = self._peers()
                 where = partial(self.comm.monitor.reporter.whereabouts, ranks)
                 deadline.warn(self.group.global_rank, self.line.site, name_ranks(ranks), where)
-        elif self.is_moving:
+        else:
+            with self.engine.lock:
+                if not self.has_news:
+                    self._expire(deadline)
+
+    def _expire(self, deadline: Deadline) -> None:
+        if self.is_moving:
             self.engine.abort(self, self._timeout(f"stopped for {deadline.timeout:g} s in the middle of the message"))
         elif self.if_closed:
             self.engine.abort(self, self._timeout("does not answer, so the message may still arrive"))
@@ -149,12 +159,13 @@ class Send(MessageCall):
         self.parts.append((message, buffers))  # type: ignore[union-attr]
 
     def write(self, message: bytes, buffers: Buffers) -> None:
-        """The first part waits for the match."""
+        """Send one part."""
         if self.writer is None:
             if not (self.number or self.error):
                 self.engine.offer(self, None)
-            self.until(lambda: self.is_matched)
-            self.is_moving, self.writer = True, ChunkWriter(self.engine, self)
+            self.writer = ChunkWriter(self.engine, self)
+            if not self.connection.is_local or self._may_go_direct():  # type: ignore[union-attr]
+                self.until(lambda: self.is_matched)
         device = self.engine.model.direct_device if self.may_go_direct and self._may_go_direct() else None
         direct_type = device.type if device and buffers.holds(device.type) else None
         prefix = _PART.pack(len(message), direct_type is not None)
@@ -195,11 +206,10 @@ class Receive(MessageCall):
         offer = self.offer or self.until(lambda: self.offer)
         rank = self.engine.monitor.ranks[offer.connection.peer]
         if offer.message is None:
-            self.is_moving = True
             try:
                 finish = self._read(offer, self.comm.ranks.index(rank))
             except Cancelled:
-                self.is_moving, self.deadline = False, None
+                self.deadline = None
                 return AGAIN
             self.engine.end_offer(offer)
         else:

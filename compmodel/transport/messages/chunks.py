@@ -13,7 +13,7 @@ class Cancelled(Exception):
 
 
 class ChunkWriter:
-    """For a send that has been matched. Its `until` waits for a condition."""
+    """For a send that has been offered. Its `until` waits for a condition."""
 
     def __init__(self, engine: MessageEngine, send: Any) -> None:
         self._engine, self._send, self._until = engine, send, send.until
@@ -54,7 +54,7 @@ class ChunkReader:
                 self._until(lambda: offer.chunks or offer.is_cancelled)
                 if offer.is_cancelled:
                     raise Cancelled
-                self._rest = offer.chunks.popleft()
+                self._rest = offer.chunks.pop(0)
             count = min(size, len(self._rest))
             unpack(self._rest, stream.take(count))
             self._rest, size = self._rest[count:], size - count

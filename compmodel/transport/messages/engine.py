@@ -62,7 +62,7 @@ class Request:
     is_matched = is_written = is_done = False
     may_go_direct = False
     """Whether the receiver can take device tensors by the backend's own `recv`."""
-    slots: collections.deque[int]
+    slots: list[int]
     """One for each packet that has not been acknowledged."""
     if_closed: Exception | None = None
     """The error that follows from a `CANCEL` that has been sent."""
@@ -73,10 +73,10 @@ class Offer:
 
     is_acknowledged = is_cancelled = False
     receive: Request | None = None
-    chunks: collections.deque[memoryview]
 
     def __init__(self, connection: Connection, number: int, key: bytes, message: bytes | None, at: float) -> None:
         self.connection, self.number, self.key, self.message, self.at = connection, number, key, message, at
+        self.chunks: list[memoryview] = []
 
 
 class MessageEngine:
@@ -125,32 +125,26 @@ class MessageEngine:
         if self.failure or self._holds_lock():
             raise self.failure or UsageError(_IN_HANDLER)
         with self.lock:
-            send.number = number = next(self._numbers)
-            self._sends[number] = send
-            slot = NO_SLOT
+            number, slot, cost = next(self._numbers), NO_SLOT, 0
             # A peer that does not read yet could not be told in time that the send has been cancelled.
             if message and (size := len(message)) <= self._eager_limit and connection.is_heard:
-                cost = size + _OFFER_COST if size <= connection.inline_bytes else _SLOT_COST
-                if connection.eager_bytes + cost <= _EAGER_BYTES:
-                    if size <= connection.inline_bytes:
-                        connection.post(_pack(OFFER, True, self.rank, number, send.key, size, slot) + message)
-                        send.is_written = True
-                    elif reserved := connection.reserve():
-                        slot, memory = reserved
-                        memory[:size] = message
-                        connection.post_reserved(
-                            _pack(OFFER, True, self.rank, number, send.key, size, slot), memory, size
-                        )
-                        send.is_written = True
-            send.slots = collections.deque((slot,))
-            if send.is_written:
-                send.eager_cost = cost
-                connection.eager_bytes += cost
-                return True
-            # Such a peer will find several offers at once. Only the senders' clocks can tell which came first.
-            sent_at = b"" if connection.is_heard else _CLOCK.pack(time.time())
-            connection.post(_pack(OFFER, False, self.rank, number, send.key, len(sent_at), slot) + sent_at)
-            return False
+                room = _EAGER_BYTES - connection.eager_bytes
+                if size <= connection.inline_bytes and size + _OFFER_COST <= room:
+                    connection.post(_pack(OFFER, True, self.rank, number, send.key, size, slot) + message)
+                    cost = size + _OFFER_COST
+                elif room >= _SLOT_COST and size <= connection.chunk_bytes and (reserved := connection.reserve()):
+                    (slot, memory), cost = reserved, _SLOT_COST
+                    memory[:size] = message
+                    connection.post_reserved(_pack(OFFER, True, self.rank, number, send.key, size, slot), memory, size)
+            if not cost:
+                # Such a peer will find several offers at once. Only the senders' clocks can tell which came first.
+                sent_at = b"" if connection.is_heard else _CLOCK.pack(time.time())
+                connection.post(_pack(OFFER, False, self.rank, number, send.key, len(sent_at), slot) + sent_at)
+            # Only now, since the peer is waiting.
+            self._sends[number] = send
+            send.number, send.slots, send.eager_cost, send.is_written = number, [slot], cost, cost > 0
+            connection.eager_bytes += cost
+            return cost > 0
 
     def reserve(self, send: Request, window: int) -> tuple[int, memoryview] | None:
         """Memory for a chunk, unless `window` are on their way already."""
@@ -175,9 +169,9 @@ class MessageEngine:
                 self._retire(send)
 
     def withdraw(self, request: Request, error: Exception) -> None:
-        """End a request with `error`, unless it turns out to have been matched. An eager send awaits the answer."""
+        """End a request with `error`, unless it turns out to have been matched. If data has left, the peer decides."""
         with self.lock:
-            if request.eager_cost and not (request.is_done or request.if_closed):
+            if request.number and (request.eager_cost or len(request.slots) > 1) and not request.is_matched:
                 request.if_closed = error
                 self._post(request.connection, CANCEL, request.number)
             elif not (request.offer or request.is_matched):
@@ -225,6 +219,35 @@ class MessageEngine:
                 posted.appendleft(receive)
             else:
                 posted.append(receive)
+
+    def take_next(self, receive: Request) -> bytes | None:
+        """Before `post_receive`: spin for a packet, and return its message if that is eager and can only be this one's.
+
+        Most receives are such, and this spares them the queues.
+        """
+        connection: Any = receive.connection
+        if not ((inbox := self._inbox) and connection.is_local) or self._holds_lock():
+            return None
+        buffer, read = inbox.buffer, inbox.pipe.readinto
+        for _ in self._spins:
+            with self.lock:
+                if self._offers or self._receives or self.failure:
+                    break
+                try:
+                    if end := read(buffer):
+                        kind, flag, peer, number, key, size, slot = _unpack(buffer)
+                        is_whole = kind == OFFER and flag and end == _HEADER_BYTES + size and slot == NO_SLOT
+                        if is_whole and key == receive.key and peer == connection.peer:
+                            connection.post(_pack(ACK, False, self.rank, number, NO_KEY, 0, NO_SLOT))
+                            connection.acks_sent += 1
+                            buffer[0] = 0
+                            return bytes(buffer[_HEADER_BYTES:end])
+                        self._dispatch(buffer, end)
+                        buffer[0] = 0
+                except BaseException as error:
+                    self._check_not_cut_short(buffer, error)
+                    raise
+        return None
 
     def acknowledge(self, offer: Offer, may_go_direct: bool = False) -> bool:
         """Accept a message that is not eager, or say that a chunk has been read. False if it has been cancelled."""
@@ -276,8 +299,7 @@ class MessageEngine:
                         self._dispatch(buffer, size)
                         buffer[0] = 0
                 except BaseException as error:
-                    if buffer[0]:  # A signal handler has raised, and packets are lost.
-                        self.fail(PeerError(f"a message was cut short by {error!r}. No more can be sent or received."))
+                    self._check_not_cut_short(buffer, error)
                     raise
                 if inbox.congested:
                     for connection in inbox.congested.copy():
@@ -349,6 +371,11 @@ class MessageEngine:
                 sent, received = report.acks.get(str(ranks[peer]), (0, 0))
                 report.acks[str(ranks[peer])] = [sent + connection.acks_sent, received + connection.acks_received]
 
+    def _check_not_cut_short(self, buffer: bytearray, error: BaseException) -> None:
+        """A signal handler has raised. If that was while packets were being handled, some are lost."""
+        if buffer[0]:
+            self.fail(PeerError(f"a message was cut short by {error!r}. No more can be sent or received."))
+
     def _tick(self, ctrl_c: bool) -> None:
         """A rank that is busy elsewhere must still empty its pipe, and answer a `CANCEL`."""
         self.progress()
@@ -374,7 +401,7 @@ class MessageEngine:
             if kind == ACK:
                 connection.acks_received += 1
                 if send := self._sends.get(number):
-                    connection.release(send.slots.popleft())
+                    connection.release(send.slots.pop(0))
                     if not send.is_matched:
                         send.is_matched, send.may_go_direct = True, flag
                     if send.is_written and not send.slots:
@@ -401,7 +428,7 @@ class MessageEngine:
 
     def _match(self, receive: Request, offer: Offer) -> None:
         if offer.message is None:
-            offer.receive, offer.chunks = receive, collections.deque()
+            offer.receive = receive
             self._open_offers[offer.connection, offer.number] = offer
         elif not offer.is_acknowledged:
             offer.is_acknowledged = True
@@ -428,7 +455,7 @@ class MessageEngine:
                 self._answer(offer, CLOSED)
             if offer.receive:
                 self.tell(offer.receive)
-            else:
+            elif offer.is_cancelled:
                 by_sender = self._offers[offer.key]
                 self._take(by_sender, connection, by_sender[connection], offer)
                 if not by_sender:

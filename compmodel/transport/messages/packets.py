@@ -4,7 +4,7 @@
 |---|---|---|
 | `OFFER` | the sender | A message waits. It holds the value if that is small: the message is *eager*. |
 | `ACK` | the receiver | The offer has been matched, or a chunk has been read. |
-| `CHUNK` | the sender | The next bytes of a message that is not eager. The first follows the offer's `ACK`. |
+| `CHUNK` | the sender | The next bytes of a message that is not eager. On one host they need not wait for the match. |
 | `CANCEL` | the sender | Drop the message, unless it has been taken. |
 | `CLOSED` | the receiver | The message has been dropped. |
 """

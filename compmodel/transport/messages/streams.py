@@ -29,7 +29,7 @@ class StreamConnection(Connection):
 
     def __init__(self, peer: int, model: Any, deliver: Callable[[memoryview | None], None]) -> None:
         super().__init__(peer)
-        self.chunk_bytes = self.inline_bytes = limits.CHUNK_BYTES // 8
+        self.chunk_bytes = self.inline_bytes = limits.CHUNK_BYTES // 4
         self.refusal: Error | None = None
         """The backend's own error, if it will not carry messages."""
         self._model, self._deliver = model, deliver
