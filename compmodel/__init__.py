@@ -1,5 +1,7 @@
 """Move any Python value between the ranks of a training job: exactly, safely and fast."""
 
+import torch.distributed
+
 from compmodel.api import (
     all_gather,
     all_gather_cat,
@@ -56,6 +58,12 @@ from compmodel.training.gradients import auto_model, auto_optim, loss_weight, no
 from compmodel.training.modules import unwrap
 from compmodel.training.state import broadcast_optimizer_state, broadcast_parameters
 from compmodel.wire.guard import allow, allow_pickle
+
+if torch.distributed.is_available():
+    from compmodel.c10d.registration import register
+
+    register()
+    del register
 
 __version__ = "0.2.0"
 

@@ -2,7 +2,8 @@
 
 Every member of the group must make the same calls in the same order. Each call takes these keywords:
 
-- `group`: from `new_group`. The default is the whole job. `src` and `dst` are always global ranks.
+- `group`: from `new_group`, or one of torch's, or a mesh's dimension. The default is the whole job.
+  `src` and `dst` are always global ranks.
 - `tag`: a name that the ranks must agree on, to tell apart calls that look alike.
 - `timeout`: how many seconds to wait for a late rank.
 - `async_op`: return a `concurrent.futures.Future` at once. The input is copied first, unless `inplace=True`.
@@ -12,11 +13,13 @@ Every member of the group must make the same calls in the same order. Each call 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, Literal, NoReturn, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, TypedDict, TypeVar, overload
 
 import torch
+import torch.distributed as dist
 from typing_extensions import Unpack
 
+from compmodel import limits
 from compmodel.collectives.group import Group
 from compmodel.collectives.messages.group_messages import RECV, RECV_ANY
 from compmodel.collectives.ops.all_gather import ALL_GATHER
@@ -31,18 +34,23 @@ from compmodel.collectives.ops.reduce import ALL_REDUCE, REDUCE, REDUCE_SCATTER,
 from compmodel.collectives.ops.scatter import SCATTER
 from compmodel.collectives.signature import FunctionOp, Uncached
 from compmodel.reporting import name_type
+from compmodel.runtime import getters, standalone
 from compmodel.runtime.session import current, joined
 from compmodel.torch_private import never_compiled
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 Op = str | Callable[[Any, Any], Any]
 Tag = str | int | None
 Timeout = float | timedelta | None
+GroupLike: TypeAlias = "Group | dist.ProcessGroup | DeviceMesh | None"
 Device = torch.device | str | None
 
 
 class _Options(TypedDict, total=False):
-    group: Group | None
+    group: GroupLike
     tag: Tag
     timeout: Timeout
 
@@ -68,13 +76,23 @@ class _Joining(_Receiving, total=False):
     out: torch.Tensor | None
 
 
-def group_of(group: Any, timeout: Timeout = None) -> Group:
+def group_of(group: GroupLike, timeout: Timeout = None) -> Group:
     """The group that `group=` names."""
     if group is None:
         return joined(timeout).world
-    if not isinstance(group, Group):
-        raise ValueError(f"group={group!r} is not a compmodel group. Make one with cm.new_group(ranks).")
-    return group
+    if isinstance(group, Group):
+        return group
+    if (process_group := standalone.process_group_of(group)) is dist.group.WORLD:
+        return joined(timeout).world
+    seconds = current.session.world.timeout if current.session else limits.DEFAULT_TIMEOUT
+    return standalone.twin_of(process_group, seconds)
+
+
+def ranks_of(group: GroupLike) -> Sequence[int]:
+    """The global ranks of a `group=`. This does not communicate."""
+    if group is None or isinstance(group, Group):
+        return group.ranks if group else range(getters.get_world_size())
+    return dist.get_process_group_ranks(standalone.process_group_of(group))
 
 
 def _refuse(group: Group) -> NoReturn:
@@ -102,7 +120,7 @@ def broadcast(
     src: int | None = None,
     *,
     inplace: bool = False,
-    group: Group | None = None,
+    group: GroupLike = None,
     tag: Tag = None,
     timeout: Timeout = None,
     async_op: bool = False,
@@ -129,7 +147,7 @@ def all_gather(value: T, *, async_op: Literal[True], **options: Unpack[_Receivin
 def all_gather(
     value: Any,
     *,
-    group: Group | None = None,
+    group: GroupLike = None,
     tag: Tag = None,
     timeout: Timeout = None,
     async_op: bool = False,
@@ -151,7 +169,7 @@ def gather(
     value: Any,
     dst: int | None = None,
     *,
-    group: Group | None = None,
+    group: GroupLike = None,
     tag: Tag = None,
     timeout: Timeout = None,
     async_op: bool = False,
@@ -175,7 +193,7 @@ def scatter(
     values: Any = None,
     src: int | None = None,
     *,
-    group: Group | None = None,
+    group: GroupLike = None,
     tag: Tag = None,
     timeout: Timeout = None,
     async_op: bool = False,
@@ -196,7 +214,7 @@ def all_to_all(values: Sequence[T], *, async_op: Literal[True], **options: Unpac
 def all_to_all(
     values: Any,
     *,
-    group: Group | None = None,
+    group: GroupLike = None,
     tag: Tag = None,
     timeout: Timeout = None,
     async_op: bool = False,
@@ -223,7 +241,7 @@ def all_reduce(
     weight: float | torch.Tensor | None = None,
     wire_dtype: torch.dtype | str | None = None,
     out: Any = None,
-    group: Group | None = None,
+    group: GroupLike = None,
     tag: Tag = None,
     timeout: Timeout = None,
     async_op: bool = False,
@@ -260,7 +278,7 @@ def reduce(
     weight: float | torch.Tensor | None = None,
     wire_dtype: torch.dtype | str | None = None,
     out: Any = None,
-    group: Group | None = None,
+    group: GroupLike = None,
     tag: Tag = None,
     timeout: Timeout = None,
     async_op: bool = False,
@@ -289,7 +307,7 @@ def reduce_scatter(
     missing: str = "error",
     weight: float | torch.Tensor | None = None,
     wire_dtype: torch.dtype | str | None = None,
-    group: Group | None = None,
+    group: GroupLike = None,
     tag: Tag = None,
     timeout: Timeout = None,
     async_op: bool = False,
@@ -320,7 +338,7 @@ def all_gather_cat(
     pad_value: Any = None,
     pad_side: str = "right",
     out: torch.Tensor | None = None,
-    group: Group | None = None,
+    group: GroupLike = None,
     tag: Tag = None,
     timeout: Timeout = None,
     async_op: bool = False,
@@ -347,7 +365,7 @@ def assert_same(value: Any, *, async_op: Literal[True], **options: Unpack[_Optio
 # fmt: on
 @never_compiled
 def assert_same(
-    value: Any, *, group: Group | None = None, tag: Tag = None, timeout: Timeout = None, async_op: bool = False
+    value: Any, *, group: GroupLike = None, tag: Tag = None, timeout: Timeout = None, async_op: bool = False
 ) -> Any:
     """Raise `MismatchError` on every rank, naming the first path that differs, unless all hold the same types and bits."""
     return group_of(group, timeout).run(ASSERT_SAME, (tag,), value, None, timeout, async_op)
@@ -360,7 +378,7 @@ def barrier(*, async_op: Literal[False] = False, **options: Unpack[_Options]) ->
 def barrier(*, async_op: Literal[True], **options: Unpack[_Options]) -> Future[None]: ...
 # fmt: on
 @never_compiled
-def barrier(*, group: Group | None = None, tag: Tag = None, timeout: Timeout = None, async_op: bool = False) -> Any:
+def barrier(*, group: GroupLike = None, tag: Tag = None, timeout: Timeout = None, async_op: bool = False) -> Any:
     """Wait until every member has arrived. It does not wait for a GPU's queued work."""
     members = (group is None and current.world) or group_of(group, timeout)
     return members.run(BARRIER, (tag,), None, None, timeout, async_op)
@@ -377,7 +395,7 @@ def send(
     value: Any,
     dst: int,
     *,
-    group: Group | None = None,
+    group: GroupLike = None,
     tag: Tag = None,
     timeout: Timeout = None,
     async_op: bool = False,
@@ -400,7 +418,7 @@ def recv(src: int, *, async_op: Literal[True], **options: Unpack[_Receiving]) ->
 def recv(
     src: int,
     *,
-    group: Group | None = None,
+    group: GroupLike = None,
     tag: Tag = None,
     timeout: Timeout = None,
     async_op: bool = False,
@@ -420,7 +438,7 @@ def recv_any(*, async_op: Literal[True], **options: Unpack[_Receiving]) -> Futur
 @never_compiled
 def recv_any(
     *,
-    group: Group | None = None,
+    group: GroupLike = None,
     tag: Tag = None,
     timeout: Timeout = None,
     async_op: bool = False,

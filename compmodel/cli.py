@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from compmodel import doctor, status
+from compmodel import doctor, script, status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,6 +21,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = commands.add_parser("status", description=status.__doc__, help="show where the ranks of live jobs are")
     command.add_argument("--json", action="store_true", help="print JSON, for scripts")
     command.set_defaults(run=lambda options: status.status(options.json))
+
+    command = commands.add_parser("run", description=script.__doc__, help="run a script with compmodel in gloo's place")
+    command.add_argument("-m", "--module", action="store_true", help="the program is a module's name")
+    command.add_argument("program", help="the script")
+    command.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
+    command.set_defaults(run=lambda options: script.run(options.program, options.arguments, options.module))
 
     options = parser.parse_args(arguments)
     return int(options.run(options))

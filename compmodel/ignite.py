@@ -317,7 +317,7 @@ def _resolved(group: Any) -> Any:
         if ranks != tuple(sorted(ranks)):
             raise ValueError(f"the ranks of a group must be in order, but are {list(ranks)}. Drop sort_ranks=False.")
         # The other ranks may not be making this call. torch's backends need only the members.
-        return running.groups.get(ranks) or running.add_group(ranks, running.world.timeout)
+        return running.groups.get(ranks) or api.group_of(group)
     raise ValueError(f"Argument group should be list of int or ProcessGroup, got {type(group)}, group={group}")
 
 

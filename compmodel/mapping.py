@@ -28,7 +28,7 @@ def map(  # noqa: A001
     items: Iterable[_Item],
     *,
     progress: bool = False,
-    group: Any = None,
+    group: api.GroupLike = None,
     timeout: api.Timeout = None,
 ) -> list[_Result]:
     """`[function(item) for item in items]` on every rank, with each item done once, by whichever rank is free.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from compmodel.api import Timeout, all_gather, group_of
+from compmodel.api import GroupLike, Timeout, all_gather, group_of
 from compmodel.collectives.call import Communicator, lateness
 from compmodel.reporting import table
 from compmodel.torch_private import never_compiled
@@ -46,7 +46,7 @@ class Stats:
 
 
 @never_compiled
-def stats(*, group: Any = None, timeout: Timeout = None) -> Stats:
+def stats(*, group: GroupLike = None, timeout: Timeout = None) -> Stats:
     """What the members' calls have cost since they joined the job, on any group. It is a collective."""
     members = group_of(group, timeout)
     if not members.comm:

@@ -5,6 +5,7 @@ Most names are looked up when they are used, so that the loss of one breaks only
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -128,6 +129,42 @@ def pytree_node(cls: type) -> Any:
 def default_store() -> Any:
     """The store of torch's default process group."""
     return dist.distributed_c10d._get_default_store()
+
+
+def store_of(process_group: Any) -> Any:
+    """A process group's own part of the store, or `None` if it has been destroyed."""
+    return dist.distributed_c10d._world.pg_map.get(process_group, (None, None))[1]
+
+
+def backends_in(backend: Any) -> set[str]:
+    """The backends that a name such as `cpu:gloo,cuda:nccl`, or `undefined`, stands for on this machine."""
+    return set(dist.distributed_c10d.BackendConfig(backend).get_device_backend_map().values())
+
+
+def backend_being_created() -> str | None:
+    """From a backend's constructor: what the program has asked for, which torch does not pass on."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((f.f_locals.get("backend") for f in frames if f.f_code.co_name == "_new_process_group_helper"), None)
+
+
+def wrap_group_creation(wrapper: Callable[..., Any]) -> None:
+    """Make each group by `wrapper(make, backend, ranks, timeout)`. `make(backend)` returns it and its store."""
+    original = dist.distributed_c10d._new_process_group_helper
+
+    def create(size: int, rank: int, ranks: Any, backend: Any, *more: Any, **options: Any) -> Any:
+        def make(backend: Any) -> Any:
+            return original(size, rank, ranks, backend, *more, **options)
+
+        return wrapper(make, backend, ranks, options["timeout"])
+
+    dist.distributed_c10d._new_process_group_helper = create  # type: ignore[assignment]
+
+
+def rename_backend(process_group: Any, backend: Any) -> None:
+    """Change what `get_backend` and `get_backend_config` say of a group, and so what its subgroups ask for."""
+    world = dist.distributed_c10d._world
+    world.pg_map[process_group] = backend, store_of(process_group)
+    world.pg_backend_config[process_group] = str(dist.distributed_c10d.BackendConfig(backend))
 
 
 def abort_default_group() -> None:

@@ -33,7 +33,7 @@ class CallFuture(Future[Any]):
         return super().exception(timeout)
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
-        if work := self._work:
+        if (work := self._work) and work[0]:
             work[0].has_callbacks = True
         super().add_done_callback(fn)
 
@@ -46,7 +46,8 @@ class CallFuture(Future[Any]):
         if timeout is None and (work := self._work):
             call, activity, take_over = work
             try:
-                activity.waiting[call] = threading.get_ident()
+                if call:  # Otherwise the job says where it waits.
+                    activity.waiting[call] = threading.get_ident()
                 take_over(self)
                 super().exception()
             finally:
@@ -98,13 +99,27 @@ class Background:
     def __init__(self) -> None:
         self.pending: collections.deque[tuple[Callable[[], Any], CallFuture | None]] = collections.deque()
         """The jobs that have not ended. One step adds a job, so Ctrl-C cannot leave it half added."""
-        self._turn, self._runner = threading.Lock(), 0
-        self._worker = Worker(self.run)
+        self._turn, self._starting, self._runner = threading.Lock(), threading.RLock(), 0
+        self._worker: Worker | None = None
 
     def submit(self, job: Callable[[], Any], future: CallFuture | None = None) -> None:
         """Run `job` after those before it."""
         self.pending.append((job, future))
-        self._worker.notify()
+        self._notify()
+
+    def call(self, job: Callable[[], Any]) -> None:
+        """The same, and wait for it. A job may call this too, and then goes ahead of those that are waiting."""
+        if self._runner == (me := threading.get_ident()):
+            job()
+        elif not self.pending and self._turn.acquire(False):
+            try:
+                self._runner = me
+                job()
+            finally:
+                self._end_turn(notifies=True)
+        else:
+            self.submit(in_callers_modes(job), future := CallFuture(None, Activity(), self.run))
+            future.result()
 
     def is_current_thread(self) -> bool:
         """Whether this is a future's callback, or other code that a job has set off."""
@@ -119,24 +134,33 @@ class Background:
                 if self.pending:
                     self._run_first()
             finally:
-                self._runner = 0
-                self._turn.release()
-                if until and self.pending:
-                    self._worker.notify()
+                self._end_turn(notifies=until is not None)
         return has_run
 
     def drain(self) -> None:
         """Wait until every job is done."""
-        self._worker.notify()  # `submit` may have been interrupted before it woke the thread.
+        self._notify()  # `submit` may have been interrupted before it woke the thread.
         for _, future in list(self.pending)[-1:]:
             Future.exception(future)  # type: ignore[arg-type]
 
     def stop(self, seconds: float) -> bool:
         """End the thread after the jobs, and say whether they have ended within `seconds`."""
-        self._worker.stop(seconds)
+        if self._worker:
+            self._worker.stop(seconds)
         if not self.is_current_thread() and self._turn.acquire(timeout=seconds):
             self._turn.release()
         return not self.pending
+
+    def _notify(self) -> None:
+        with self._starting:
+            self._worker = self._worker or Worker(self.run)
+        self._worker.notify()
+
+    def _end_turn(self, notifies: bool) -> None:
+        self._runner = 0
+        self._turn.release()
+        if notifies and self.pending:  # The worker may have found the turn taken.
+            self._notify()
 
     def _run_first(self) -> None:
         job, future = self.pending[0]

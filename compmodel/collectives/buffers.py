@@ -8,6 +8,7 @@ from compmodel.errors import UnsupportedValueError
 from compmodel.transport import algorithms
 from compmodel.transport.path import DataPath
 from compmodel.wire.buffers.manifest import Entry
+from compmodel.wire.buffers.memory import bytes_of
 from compmodel.wire.buffers.streams import Stream, fill
 from compmodel.wire.decode.allocation import allocate_buffers
 from compmodel.wire.decode.decoder import assemble, decode
@@ -69,12 +70,13 @@ class IncomingValue:
         header = self.header = BufferMessage(message)
         sinks = None
         try:
-            if self.error is None:
-                sinks = without_gc(
-                    allocate_buffers, header.entries, self.arrays, self._call.comm.own_device, self._call.device
-                )
-                if header.data:
-                    fill(sinks, header.data)
+            call, entries = self._call, header.entries
+            if (out := call.out) is not None and [(e.dtype, e.nbytes) for e in entries] == [(out.dtype, out.nbytes)]:
+                self.arrays, sinks = [out], [bytes_of(out) or out]
+            elif self.error is None:
+                sinks = without_gc(allocate_buffers, entries, self.arrays, call.comm.own_device, call.device)
+            if sinks and header.data:
+                fill(sinks, header.data)
         except Exception as error:  # No such device here, or no memory on it.
             self.error = error
         self.buffers = NO_BUFFERS if header.data is not None else Buffers(header.entries, header.nbytes, sinks, True)

@@ -89,6 +89,8 @@ class Call:
     seen_at: float | None = None
     device: torch.device | None = None
     """Where received tensors are to land."""
+    out: torch.Tensor | None = None
+    """The tensor that is to take a received one of its dtype and size."""
     is_async = False
     exchange: Any = None
     """In place of its operation's."""

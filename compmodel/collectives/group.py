@@ -156,14 +156,15 @@ class Group:
         device: Any = None,
         timeout: Any = None,
         async_op: bool = False,
+        line: Line | None = None,
     ) -> Any:
-        """Make a collective call. `arguments` are the tag and the operation's own."""
+        """Make a collective call. `arguments` are the tag and the operation's own. The caller may know the `line`."""
         if not self._lock.acquire(False):
             raise self.refusal()
         comm, call, span = self.comm, None, None
         try:
             call = Call(self, comm, self.timeout)
-            call.line, call.number = comm.activity.record(operation.name), comm.call_count + 1
+            call.line, call.number = line or comm.activity.record(operation.name), comm.call_count + 1
             if is_profiling():
                 span = profiled(operation.name)
             try:

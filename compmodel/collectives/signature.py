@@ -25,6 +25,10 @@ class FunctionOp(str):
     """The name of a function that is a reduction's `op`. Signatures are cached, so they do not hold the function."""
 
 
+class BitwiseOp(str):
+    """`band`, `bor` or `bxor`, which only torch's own calls take."""
+
+
 class LeafOps(tuple[str, ...]):
     """An `op` for each leaf of a reduction."""
 
@@ -175,7 +179,7 @@ def _check_dim(dim: Any) -> int:
 
 
 def _check_op(op: object) -> object:
-    if isinstance(op, FunctionOp | LeafOps):
+    if isinstance(op, BitwiseOp | FunctionOp | LeafOps):
         return op
     return _check_choice("op", op, OPS, ", or a function of two arguments")
 

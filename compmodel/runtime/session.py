@@ -7,21 +7,19 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from compmodel import limits, torch_private
+from compmodel import limits
 from compmodel.collectives.group import IN_FORKED_PROCESS, Group
 from compmodel.collectives.signature import check_timeout
 from compmodel.errors import SetupError, UsageError
 from compmodel.model import ComputationModel
 from compmodel.reporting import call_site
-from compmodel.runtime import detection, inheritance, registry
-from compmodel.topology import Launch, Origin, Topology
+from compmodel.runtime import detection, inheritance, registry, standalone
+from compmodel.topology import Launch, Origin
 from compmodel.torch_private import never_compiled
 
 _LAUNCH_OPTIONS = ("rank", "world_size", "local_rank", "init_method")
@@ -43,13 +41,6 @@ class Session:
         """A rank that only seemed to be alone may yet make a process group, and must then join that."""
         return not self.is_explicit and self.world.size == 1
 
-    def add_group(self, ranks: tuple[int, ...], timeout: float) -> Group:
-        """Make and keep a group of torch's ranks. Only its members call this."""
-        store = dist.PrefixStore(f"group {list(ranks)}", torch_private.default_store())
-        place = Topology(ranks.index(self.model.topology.rank), len(ranks), self.model.topology.local_rank)
-        self.groups[ranks] = group_from_store(store, place, ranks, type(self.model), timeout)
-        return self.groups[ranks]
-
     def all_groups(self) -> list[Group]:
         """Every group that is still held."""
         return [group for kept in self.groups.values() for group in kept.with_subgroups()]
@@ -59,21 +50,6 @@ class Session:
         _sessions.discard(self)
         for group in reversed(self.groups.values()):
             group.end(failure)
-
-
-def group_from_store(
-    store: Any, topology: Topology, ranks: Sequence[int], backend: type[ComputationModel], timeout: float
-) -> Group:
-    """A group that needs no session: its members meet in one of torch's stores. Errors call them by `ranks`."""
-    model = backend(Launch("a store", topology, (), store=store), timeout)
-    model.timeout = timeout
-    group = Group(ranks, ranks[topology.rank], model, timeout)
-    try:
-        group.join(timeout)
-    except BaseException:
-        group.end(None)
-        raise
-    return group
 
 
 class _Current(threading.local):
@@ -126,6 +102,7 @@ def finalize() -> None:
 
 def end(failure: str | None) -> None:
     """`finalize`, with the traceback that ends this rank, if one does."""
+    standalone.end_own(failure)
     if session := current.session:
         holder = current if "session" in vars(current) else _Current
         holder.session = holder.world = None
@@ -210,6 +187,8 @@ def _publish(session: Session) -> None:
 def _end_at_exit() -> None:
     # `atexit` is not told the exit code, but an uncaught exception leaves this trace.
     failure = describe_failure(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    for group in list(standalone.groups):
+        group.end(failure)
     for session in list(_sessions):
         session.close(failure)
     for cls in _backends_started:
@@ -218,7 +197,7 @@ def _end_at_exit() -> None:
 
 def _after_fork() -> None:
     global _inherited, _starting
-    groups: Sequence[Group] = [group for session in _sessions for group in session.all_groups()]
+    groups = [*standalone.groups, *(group for session in _sessions for group in session.all_groups())]
     for group in groups:
         group.disown()
     # A backend's destructor would join threads that were not forked, and close connections that the parent needs.

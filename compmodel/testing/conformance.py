@@ -100,6 +100,9 @@ def _check_both_transports(local_rank: int, name: str, requires: Collection[str]
             for check in checks:
                 check(getters.get_rank(), getters.get_world_size())
             api.barrier()
+    except Exception as error:
+        session.end(session.describe_failure(error))  # Or else the other ranks would wait for this one.
+        raise
     finally:
         os.environ["COMPMODEL_SHM"] = setting
     session.finalize()
@@ -180,6 +183,12 @@ def _check_send(rank: int, size: int) -> None:
         api.send(sample_values(rank), 0)
     elif rank == 0 < size - 1:
         expect("recv", api.recv(size - 1), sample_values(size - 1))
+    if size > 1:
+        sent = api.send(sample_values(rank), (rank + 1) % size, tag="ring", async_op=True)
+        api.barrier()
+        before = (rank - 1) % size
+        expect("recv_any beside a send", api.recv_any(tag="ring"), (before, sample_values(before)))
+        sent.result()
 
 
 _ABILITIES = {"groups": (Subgroups, _check_groups), "send": (PointToPoint, _check_send)}

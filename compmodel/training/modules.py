@@ -1,9 +1,7 @@
 """Finding, replacing and moving the tensors of a module. Nothing here communicates."""
 
 import itertools
-import sys
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -42,12 +40,6 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return (
         tensor.layout is torch.strided and not tensor.is_quantized and not torch_private.is_wrapper_class(type(tensor))
     )
-
-
-def mesh_of(tensor: torch.Tensor) -> Any:
-    """The device mesh of a DTensor, or `None` for any other tensor."""
-    package = sys.modules.get("torch.distributed.tensor")  # It is slow to import, and not in every build.
-    return tensor.device_mesh if package and isinstance(tensor, package.DTensor) else None
 
 
 def plain_parts(name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:

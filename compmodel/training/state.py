@@ -1,16 +1,20 @@
 """Giving every rank the weights, or the optimizer state, of one."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from compmodel.api import all_reduce, assert_same, broadcast
+from compmodel import tree
+from compmodel.api import GroupLike, all_reduce, assert_same, broadcast, group_of
+from compmodel.collectives.dtensors import is_dtensor
+from compmodel.collectives.group import Group
+from compmodel.collectives.signature import check_member
 from compmodel.reporting import name_type
 from compmodel.runtime import getters
-from compmodel.training.modules import become, is_dense, mesh_of, move, named_tensors, plain_parts, put_tensor, unwrap
-from compmodel.tree.walker import flatten
+from compmodel.training.modules import become, is_dense, move, named_tensors, plain_parts, put_tensor, unwrap
+from compmodel.training.shards import broadcast_shards
 
 
 class _TensorSpec(NamedTuple):
@@ -22,37 +26,48 @@ class _TensorSpec(NamedTuple):
     device_kind: str
 
 
-def broadcast_parameters(module_or_state: Any, src: int = 0) -> None:
+def broadcast_parameters(module_or_state: Any, src: int | None = None, *, group: GroupLike = None) -> None:
     """Overwrite a module's parameters and buffers, or the tensors of a `state_dict()`, with those of rank `src`.
 
     A module's non-persistent buffers and extra state go too. If it was built on the meta device, its tensors are
     first given memory, with the source's dtypes and ties. Names and shapes must agree on every rank.
+    `src` defaults to the first member of `group`. Of a DTensor, each rank takes only the shard that it holds.
     """
+    members = group_of(group)
+    src = check_member("src", src, members.ranks)
+    options: Any = {"group": members, "tag": "broadcast_parameters"}
     if isinstance(module_or_state, nn.Module):
-        share_module(unwrap(module_or_state), src)
+        share_module(unwrap(module_or_state), src, members)
         return
     state = list(module_or_state) if isinstance(module_or_state, Iterator) else module_or_state
     if not isinstance(state, Mapping | list | tuple | torch.Tensor):
         raise TypeError(f"expected a module or its state_dict(), not a {name_type(type(state))}")
     leaves: list[Any] = []
-    flatten(state, leaves)
-    _check_unsharded(("a tensor of this state", leaf) for leaf in leaves)
-    if all_reduce(any(getattr(leaf, "is_meta", False) for leaf in leaves), "any", tag="broadcast_parameters"):
+    tree.flatten(state, leaves)
+    if all_reduce(any(getattr(leaf, "is_meta", False) for leaf in leaves), "any", **options):
         raise ValueError("a state_dict() on the meta device cannot give its module memory. Pass the module itself.")
-    received = broadcast(state, src, inplace=True, tag="broadcast_parameters")
-    if received is not state and isinstance(state, MutableMapping):  # It has entries that are not tensors.
-        state.update(received)
+    sharded = dict(enumerate(filter(is_dtensor, leaves)))
+    broadcast_shards(sharded, src, **options)
+    plain = tree.rebuild(state, [None if is_dtensor(leaf) else leaf for leaf in leaves]) if sharded else state
+    received = broadcast(plain, src, inplace=True, **options)
+    if received is not plain and isinstance(state, MutableMapping):  # It has entries that are not tensors.
+        tree.flatten(received, theirs := list[Any]())
+        state.update(
+            tree.rebuild(received, [a if is_dtensor(a) else b for a, b in zip(leaves, theirs, strict=True)])
+            if sharded
+            else received
+        )
 
 
 def share_module(
-    module: nn.Module, src: int, skipped: frozenset[str] = frozenset(), device: torch.device | None = None
+    module: nn.Module, src: int, group: Group, skipped: frozenset[str] = frozenset(), device: torch.device | None = None
 ) -> None:
     """`broadcast_parameters` for a module, but for the `skipped` names. It is first moved to `device`, if given."""
     if lazy := [name for name, tensor in named_tensors(module).items() if nn.parameter.is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]} belongs to a lazy module, and has no shape yet. Run one batch through it first.")
-    _check_unsharded(item for item in named_tensors(module).items() if item[0] not in skipped)
-    is_source = getters.get_rank() == src
-    specs, extra_states = broadcast(_describe(module) if is_source else None, src, tag="broadcast_parameters")
+    is_source = group.global_rank == src
+    options: Any = {"group": group, "tag": "broadcast_parameters"}
+    specs, extra_states = broadcast(_describe(module) if is_source else None, src, **options)
     if on_meta := [name for name, spec in specs.items() if spec.device_kind == "meta"]:
         raise ValueError(
             f"{on_meta[0]} is on the meta device on rank {src}, so there is nothing to send. Load the weights there."
@@ -61,11 +76,15 @@ def share_module(
     if device is not None:
         move(module, device)
     tensors: dict[str, torch.Tensor] = {}
+    sharded: dict[str, torch.Tensor] = {}
     for name, tensor in named_tensors(module).items():
-        tensors |= {} if name in skipped else plain_parts(name, tensor)
+        if name not in skipped:
+            tensors |= {} if is_dtensor(tensor) else plain_parts(name, tensor)
+            sharded |= {name: tensor} if is_dtensor(tensor) else {}
+    broadcast_shards(sharded, src, **options)
     others = {name: tensors.pop(name) for name, tensor in list(tensors.items()) if not is_dense(tensor)}
-    broadcast(tensors, src, inplace=True, tag="broadcast_parameters")
-    others = broadcast(others, src, tag="broadcast_parameters")
+    broadcast(tensors, src, inplace=True, **options)
+    others = broadcast(others, src, **options)
     if not is_source:
         for name, tensor in others.items():
             put_tensor(module, name, tensor)
@@ -73,17 +92,32 @@ def share_module(
             module.get_submodule(name).set_extra_state(extra_state)
 
 
-def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, src: int = 0) -> None:
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer, src: int | None = None, *, group: GroupLike = None
+) -> None:
     """Give the optimizer the state and the `param_groups` settings that it has on rank `src`.
 
     It need not have taken a step on the other ranks. Its groups must hold parameters of the same shapes everywhere.
     """
     check_optimizer(optimizer)
-    _check_unsharded(("a parameter of this optimizer", p) for group in optimizer.param_groups for p in group["params"])
-    shapes = [[tuple(parameter.shape) for parameter in group["params"]] for group in optimizer.param_groups]
-    assert_same({"class": name_type(type(optimizer)), "shapes": shapes}, tag="broadcast_optimizer_state")
-    is_source = getters.get_rank() == src
-    state = broadcast(optimizer.state_dict() if is_source else None, src, tag="broadcast_optimizer_state")
+    members = group_of(group)
+    src, options = (
+        check_member("src", src, members.ranks),
+        dict[str, Any](group=members, tag="broadcast_optimizer_state"),
+    )
+    shapes = [[tuple(parameter.shape) for parameter in each["params"]] for each in optimizer.param_groups]
+    assert_same({"class": name_type(type(optimizer)), "shapes": shapes}, **options)
+    own, is_source = optimizer.state_dict(), members.global_rank == src
+    plain = {n: {key: v for key, v in entries.items() if not is_dtensor(v)} for n, entries in own["state"].items()}
+    places = [(n, key, v.dtype) for n, entries in own["state"].items() for key, v in entries.items() if is_dtensor(v)]
+    state, places = broadcast(({**own, "state": plain}, places) if is_source else None, src, **options)
+
+    parameters, sharded = [parameter for each in optimizer.param_groups for parameter in each["params"]], {}
+    for number, key, dtype in places:  # A rank that has taken no step lays its own out as the parameter.
+        held = own["state"].get(number, {}).get(key)
+        held = torch.zeros_like(parameters[number], dtype=dtype) if held is None else held
+        state["state"][number][key] = sharded[number, key] = held
+    broadcast_shards(sharded, src, **options)
     if not is_source:
         optimizer.load_state_dict(state)
 
@@ -92,15 +126,6 @@ def check_optimizer(optimizer: object) -> None:
     """Raise `TypeError` unless this is an optimizer."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, not a {name_type(type(optimizer))}")
-
-
-def _check_unsharded(named: Iterable[tuple[str, Any]]) -> None:
-    for name, tensor in named:
-        if mesh_of(tensor) is not None:
-            raise ValueError(
-                f"{name} is a DTensor, so one rank's shard would overwrite the others. A model under fully_shard needs "
-                "no cm.auto_model. To load one, use torch.distributed.checkpoint.state_dict with broadcast_from_rank0."
-            )
 
 
 def _describe(module: nn.Module) -> tuple[dict[str, _TensorSpec], dict[str, Any]]:

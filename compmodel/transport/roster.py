@@ -36,9 +36,10 @@ def introduce(transport: connect.Transport, model: ComputationModel, call: CallI
     votes = connect.all_gather_json(transport.round, call, monitor.rank in near and all(map(_opens, near.values())))
     pages = {rank: handle for rank, handle in near.items() if votes[rank] and votes[monitor.rank]}
 
-    job = Job(entries[0].token, [entry.host for entry in entries], pages)
-    is_whole_job = tuple(monitor.ranks) == tuple(range(len(entries)))
-    if is_whole_job and len(pages) < len(entries) and isinstance(model, OutOfBand):
+    job = Job(
+        entries[0].token, [entry.host for entry in entries], pages, list(monitor.ranks) == list(range(len(entries)))
+    )
+    if job.is_whole and len(pages) < len(entries) and isinstance(model, OutOfBand):
         job.courier = Courier(model, len(entries), monitor.reporter.deliver)
     piped = {
         rank: [Handle(*handle) for handle in handles]

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 
 from compmodel import api
-from compmodel.collectives.group import Group
+from compmodel.api import GroupLike, group_of, ranks_of
 from compmodel.reporting import name_type
-from compmodel.runtime.session import joined
 from compmodel.training.gradients.reduction import average_gradients, usage_of
 from compmodel.workspace.handles import Placeholder
 from compmodel.workspace.programs import Program, wrong_count
@@ -22,7 +21,7 @@ def create_function(
     givens: Mapping[Placeholder, Placeholder] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     *,
-    group: Group | None = None,
+    group: GroupLike = None,
 ) -> Callable[..., Any]:
     """A function from values for `inputs` to `outputs`: a formula, or mappings, lists and tuples of them.
 
@@ -41,8 +40,7 @@ def create_function(
         raise ValueError(f"givens is {name_type(type(givens))}. Pass a dict from placeholder to placeholder.")
     swaps = dict(givens or {})
     _check_placeholders("givens", [*swaps, *swaps.values()])
-    if not isinstance(group, Group | None):
-        raise ValueError(f"group={group!r} is not a compmodel group. Make one with cm.new_group(ranks).")
+    ranks_of(group)  # It raises for what is no group.
     if optimizer is None:
         return Program(parameters, outputs, swaps, group)
     if parameters or swaps:
@@ -56,7 +54,7 @@ def _check_placeholders(argument: str, handles: list[Any]) -> None:
             raise ValueError(f"{argument} may hold only placeholders, but has {handle!r}. Use Placeholder.from_value.")
 
 
-def _stepper(optimizer: torch.optim.Optimizer, group: Group | None) -> Callable[..., None]:
+def _stepper(optimizer: torch.optim.Optimizer, group: GroupLike) -> Callable[..., None]:
     if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
         raise ValueError(f"optimizer is {name_type(type(optimizer))}. Pass a torch optimizer.")
 
@@ -69,9 +67,7 @@ def _stepper(optimizer: torch.optim.Optimizer, group: Group | None) -> Callable[
         usage = api.all_reduce(
             np.fromiter(map(usage_of, parameters), np.int8), "max", group=group, tag="used parameters"
         )
-        average_gradients(
-            [pair for pair in zip(parameters, usage, strict=True) if pair[1]], group or joined().world, None
-        )
+        average_gradients([pair for pair in zip(parameters, usage, strict=True) if pair[1]], group_of(group), None)
         optimizer.step()
 
     return step

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from compmodel import tree
-from compmodel.collectives.group import Group
+from compmodel.api import GroupLike
 from compmodel.reporting import name_path, name_type
 from compmodel.workspace.cells import Cell, Reference
 from compmodel.workspace.formulas import Formula, Operation, Reduction, is_node
@@ -25,7 +25,7 @@ class Program:
     """Each node of the graph has a slot in a list, which a call fills stage by stage."""
 
     def __init__(
-        self, inputs: list[Placeholder], outputs: Any, givens: dict[Placeholder, Placeholder], group: Group | None
+        self, inputs: list[Placeholder], outputs: Any, givens: dict[Placeholder, Placeholder], group: GroupLike
     ) -> None:
         self._group, self._outputs = group, tree.map_leaves(lambda leaf: leaf, outputs)
         self._inputs = [handle._cell for handle in inputs]

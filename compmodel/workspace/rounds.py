@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compmodel.api import GroupLike, group_of
 from compmodel.collectives.call import Call
-from compmodel.collectives.group import Group
 from compmodel.collectives.ops.reduce import ALL_REDUCE
 from compmodel.collectives.signature import LeafOps, Operation
-from compmodel.runtime.session import joined
 
 _TAG = "function"
 _REFUSAL = Operation(_TAG, Call.refuse)
@@ -25,7 +24,7 @@ class _Bundle(NamedTuple):
     is_stack: bool
 
 
-def reduce_together(ops: tuple[str, ...], operands: list[torch.Tensor], group: Group | None) -> list[torch.Tensor]:
+def reduce_together(ops: tuple[str, ...], operands: list[torch.Tensor], group: GroupLike) -> list[torch.Tensor]:
     """Each operand reduced by its op, in one round if they are small."""
     bundles = _bundles(ops, tuple([tensor.ndim or (tensor.dtype, tensor.device) for tensor in operands]))
     load = [
@@ -34,7 +33,7 @@ def reduce_together(ops: tuple[str, ...], operands: list[torch.Tensor], group: G
     ]
     # The tag is compared between the ranks, so functions that differ are never paired by accident.
     tag, leaf_ops = f"{_TAG} of {', '.join(bundles)}", LeafOps(bundle.op for bundle in bundles.values())
-    totals = (group or joined().world).run(ALL_REDUCE, (tag, leaf_ops), load)
+    totals = group_of(group).run(ALL_REDUCE, (tag, leaf_ops), load)
 
     results: list[Any] = [None] * len(operands)
     for (_, positions, is_stack), stack in zip(bundles.values(), totals, strict=True):
@@ -43,10 +42,10 @@ def reduce_together(ops: tuple[str, ...], operands: list[torch.Tensor], group: G
     return results
 
 
-def tell_the_others(error: Exception, group: Group | None) -> None:
+def tell_the_others(error: Exception, group: GroupLike) -> None:
     """Join the round that the other ranks are in. They would otherwise wait, or pair it with this rank's next call."""
     with contextlib.suppress(ValueError):
-        (group or joined().world).run(_REFUSAL, (), ValueError(str(error)))
+        group_of(group).run(_REFUSAL, (), ValueError(str(error)))
 
 
 @functools.lru_cache(256)

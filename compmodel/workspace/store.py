@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from compmodel import api
-from compmodel.collectives.group import Group
+from compmodel.api import GroupLike, ranks_of
 from compmodel.reporting import call_site, name_type
 from compmodel.runtime.getters import get_rank
 from compmodel.wire.copies import snapshot
@@ -112,12 +112,12 @@ class Workspace:
             )
         self._tracked[scoped(name)] = stateful
 
-    def sync(self, src: int | None = None, *, group: Group | None = None, timeout: api.Timeout = None) -> None:
+    def sync(self, src: int | None = None, *, group: GroupLike = None, timeout: api.Timeout = None) -> None:
         """Make every member's values, aliases and tracked objects those of rank `src`, in one broadcast.
 
         `src` defaults to the group's first member. What it lacks is reset on the others. Commits stay with their rank.
         """
-        first = group.ranks[0] if isinstance(group, Group) else 0
+        first = ranks_of(group)[0]
         is_source = get_rank() == (first if src is None else src)
         state = api.broadcast(self._state() if is_source else None, src, group=group, tag="sync", timeout=timeout)
         if not is_source:

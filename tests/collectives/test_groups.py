@@ -281,9 +281,7 @@ def test_a_group_can_be_made_from_a_store_with_no_job(pair, tmp_path):
         rank, session = cm.get_rank(), cm.runtime.session
         cm.finalize()
         store = torch.distributed.FileStore(str(tmp_path / "store"), -1)
-        with session.group_from_store(
-            store, cm.Topology(rank, 2), (4, 7), cm.runtime.registry.load("gloo"), 30
-        ) as group:
+        with cm.runtime.standalone.group_from_store(store, rank, (4, 7), "gloo", 30) as group:
             assert cm.broadcast(rank, 7, group=group) == 1
         return session.active()
 

@@ -63,7 +63,7 @@ def with_changing_load():
     rank, size = cm.get_rank(), cm.get_world_size()
     cm.barrier()
     link, base, widths = current.session.world.comm.transport.round, torch.arange(2_400_003), set()
-    link._meter = None
+    link.meter = None
     for turn in range(size + 2):
         link._is_busy = turn == rank
         assert_exact(cm.all_reduce(base + rank), size * base + sum(range(size)))

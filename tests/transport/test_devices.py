@@ -56,6 +56,15 @@ def direct_model():
                 return super().all_reduce(tensor, op)
             self._links.mesh.group.allreduce([tensor]).wait()
 
+        def send(self, tensor, dst):
+            """Only a device's tensors come from the program's own thread, and they have a channel of their own."""
+            is_direct = threading.current_thread() is threading.main_thread()
+            return self._links.mesh.group.send([tensor], dst, 99).wait() if is_direct else super().send(tensor, dst)
+
+        def recv(self, tensor, src):
+            is_direct = threading.current_thread() is threading.main_thread()
+            return self._links.mesh.group.recv([tensor], src, 99).wait() if is_direct else super().recv(tensor, src)
+
         @property
         def direct_device(self):
             assert self.topology.local_rank is not None  # NCCL's is chosen by it.

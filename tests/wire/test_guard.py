@@ -225,11 +225,11 @@ def test_objects_bound_to_their_rank_are_refused_even_under_allow_pickle(allowin
         optimizer = torch.optim.Adam(model.parameters())
         shard.grad = torch.ones_like(shard)
         optimizer.step()
-        for call, value in ((cm.broadcast, shard), (cm.broadcast, lambda: shard), (cm.assert_same, shard)):
+        for call, value in ((cm.broadcast, shard), (cm.broadcast, lambda: shard)):
             with pytest.raises(cm.UnsupportedValueError, match=r"DTensor describes its own rank.*full_tensor\(\)"):
                 call(value)
-        with pytest.raises(ValueError, match="a parameter of this optimizer is a DTensor"):
-            cm.broadcast_optimizer_state(optimizer)
+        with pytest.raises(cm.UnsupportedValueError, match=r"full_tensor\(\)"):
+            cm.broadcast(optimizer.state_dict())
         assert cm.broadcast(shard.full_tensor()).shape == (4, 4)
         assert cm.broadcast(type(ddp)) is type(ddp)
 

@@ -65,13 +65,16 @@ class GroupMessages:
         """Whether the backend has messages."""
         return isinstance(self.engine.model if self.engine else self._comm.model, PointToPoint)
 
-    def send(self, group: Any, value: Any, dst: Any, tag: Any, timeout: Any, async_op: bool) -> Any:
+    def send(
+        self, group: Any, value: Any, dst: Any, tag: Any, timeout: Any, async_op: bool, is_lent: bool = False
+    ) -> Any:
         """`cm.send`."""
         call = self._open(Send, SEND, group, dst, tag, timeout)
         call.line = self._activity.record("send")
         span = profiled(call.line.name) if is_profiling() else None
         try:
             if async_op:
+                call.lent = value if is_lent else None
                 return self.progress.start(call, functools.partial(self._offer_copy, call, value))
             self._activity.waiting[call] = _get_ident()
             message, attachments = self._encode(value, call.emit)
@@ -90,13 +93,23 @@ class GroupMessages:
                 span.close()
 
     def recv(
-        self, group: Any, operation: Operation, src: Any, tag: Any, timeout: Any, async_op: bool, device: Any
+        self,
+        group: Any,
+        operation: Operation,
+        src: Any,
+        tag: Any,
+        timeout: Any,
+        async_op: bool,
+        device: Any,
+        out: Any = None,
     ) -> Any:
         """`cm.recv` and `cm.recv_any`."""
         call = self._open(Receive, operation, group, src, tag, timeout)
         call.line = self._activity.record(operation.name)
         if device is not None:
             call.device = check_device(self._comm, device)
+        if out is not None:
+            call.out = out
         if operation is RECV_ANY:
             call.names_sender = True
         engine, span = self.engine, profiled(call.line.name) if is_profiling() else None

@@ -16,12 +16,13 @@ from compmodel import limits
 from compmodel.collectives.buffers import NO_BUFFERS, Buffers, outgoing
 from compmodel.collectives.call import Call, located
 from compmodel.collectives.ops.broadcast import receive_value
-from compmodel.errors import CollectiveTimeout, DeadlockError
+from compmodel.errors import CollectiveTimeout, DeadlockError, MismatchError
 from compmodel.reporting import name_ranks
 from compmodel.transport.health.activity import WaitReport
 from compmodel.transport.local import LocalPath
 from compmodel.transport.messages.chunks import Cancelled, ChunkReader, ChunkWriter
 from compmodel.transport.messages.engine import MessageEngine, Offer, Request
+from compmodel.tree.pairing import describe_node
 from compmodel.waiting import Deadline
 from compmodel.wire.buffers.streams import Span, Stream, unpack
 from compmodel.wire.messages import Message
@@ -145,6 +146,8 @@ class Send(MessageCall):
 
     lateness = "did not take the message within {:g} s, so it was not sent."
     writer: ChunkWriter | None = None
+    lent: object = None
+    """The value of an async send that needs no copy, since the caller will leave it alone."""
     parts: list[tuple[bytes, Buffers]] | None = None
     """Of an async send, which has a copy of them."""
 
@@ -154,7 +157,7 @@ class Send(MessageCall):
 
     def keep(self, message: bytes, sources: list[Any]) -> None:
         """Copy a part, to send it later."""
-        if (buffers := outgoing(message, sources) if sources else NO_BUFFERS) is not NO_BUFFERS:
+        if (buffers := outgoing(message, sources) if sources else NO_BUFFERS) is not NO_BUFFERS and self.lent is None:
             buffers.memory = list(map(_copied, buffers.memory))  # type: ignore[arg-type]
         self.parts.append((message, buffers))  # type: ignore[union-attr]
 
@@ -215,7 +218,14 @@ class Receive(MessageCall):
         else:
             finish = receive_value(self, self.comm.ranks.index(rank), offer.message, None, None)
         self.is_done = True
-        return (rank, finish()) if self.names_sender else finish()
+        value = finish()
+        if self.out is not None and value is not self.out:
+            raise MismatchError(
+                f"{self.describe()}: rank {rank} sent {value.numel()} elements of {value.dtype}, and the tensor that "
+                f"is to take them is {describe_node(self.out)}",
+                ranks=[rank, self.group.global_rank],
+            )
+        return (rank, value) if self.names_sender else value
 
     def _read(self, offer: Offer, sender: int) -> Callable[[], Any]:
         if not self.engine.acknowledge(offer, self._may_go_direct()):

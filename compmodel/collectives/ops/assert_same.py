@@ -1,13 +1,18 @@
 """`assert_same`: compares the ranks' messages, then their fingerprints, and then looks for the first difference."""
 
+import contextlib
 import hashlib
 from types import NoneType
 from typing import Any, NamedTuple
 
+from compmodel import tree
 from compmodel.collectives.call import Call
+from compmodel.collectives.dtensors import is_dtensor, local, shard_of
 from compmodel.collectives.fingerprint import CachedStep, Node, fingerprint
+from compmodel.collectives.layout import flatten
 from compmodel.collectives.ops.all_gather import all_gather_now
 from compmodel.collectives.signature import Finish, Operation, digest
+from compmodel.reporting import name_path
 from compmodel.tree.pairing import Disagreement
 from compmodel.wire.messages import is_inline
 
@@ -26,9 +31,19 @@ class _Outline(NamedTuple):
 
 def assert_same(call: Call, value: Any) -> Finish:
     """Raise on every rank unless all hold the same value."""
+    dtensors: dict[str, Any] = {}
     try:
         message, attachments = call.comm.encoder.encode(value)
     except Exception as error:
+        with contextlib.suppress(Exception):
+            leaves, layout = flatten(value)
+            dtensors = {
+                name_path(path): leaf for path, leaf in zip(layout.paths, leaves, strict=True) if is_dtensor(leaf)
+            }
+        if dtensors:
+            outlines = [shard_of(leaf).layout if is_dtensor(leaf) else leaf for leaf in leaves]
+            assert_same(call, tree.rebuild(value, outlines))
+            return _compare_shards(call, dtensors)
         call.refuse(error)
     # Equal messages prove equal values, and cost far less than a fingerprint. Different ones prove nothing.
     is_whole = attachments is None or is_inline(message)
@@ -47,6 +62,19 @@ def assert_same(call: Call, value: Any) -> Finish:
 
 
 ASSERT_SAME = Operation("assert_same", assert_same)
+
+
+def _compare_shards(call: Call, dtensors: dict[str, Any]) -> Finish:
+    """The ranks that hold the same part of a DTensor must hold the same bits."""
+    own = {path: (shard_of(tensor).part, fingerprint(local(tensor).detach()).hash) for path, tensor in dtensors.items()}
+    everyone = all_gather_now(call, own)
+    for path in everyone[0]:
+        if len({theirs.get(path) for theirs in everyone}) > len(
+            {theirs[path][0] for theirs in everyone if path in theirs}
+        ):
+            found = ["shard {}, hash {}".format(*theirs.get(path, "--")) for theirs in everyone]
+            raise Disagreement(path, dict(zip(call.comm.ranks, found, strict=True)), _REMEDY)
+    return NoneType
 
 
 def _first_difference(call: Call, root: Node) -> tuple[str, list[str]] | None:

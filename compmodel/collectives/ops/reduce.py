@@ -15,6 +15,7 @@ import torch
 from compmodel import tree
 from compmodel.collectives.autograd import LinearMap, Tensors, link
 from compmodel.collectives.call import Call
+from compmodel.collectives.dtensors import completed, is_dtensor, is_dtensor_class, is_replicated
 from compmodel.collectives.inplace import aliasing, check_writable, mark_written
 from compmodel.collectives.layout import Layout, flatten
 from compmodel.collectives.reduction.alignment import align
@@ -44,6 +45,10 @@ class Operands(NamedTuple):
     function: Callable[[Any, Any], Any] | None = None
 
 
+class _HasDTensors(Exception):
+    """Leaves the usual path."""
+
+
 def reduce(call: Call, value: Any) -> Finish:
     """The reduction of the ranks' values, on the root if the call has one. `value` may be `Operands`."""
     signature = call.signature
@@ -53,7 +58,10 @@ def reduce(call: Call, value: Any) -> Finish:
             value, weight, out, function = value
             weight = _check_weight(weight) if signature.weighted else None
         leaves, layout = flatten(value)
-        plan = layout.plans.get(signature) or _plan_for(call, layout)
+        if (plan := layout.plans.get(signature)) is None:
+            if not signature.inplace and any(map(is_dtensor_class, layout.classes)):
+                raise _HasDTensors
+            plan = _plan_for(call, layout)
         key = plan.key
         if signature.inplace or out is not None:
             targets, aliases = _targets(call, plan, leaves, layout, out)
@@ -61,6 +69,8 @@ def reduce(call: Call, value: Any) -> Finish:
             # A target that shares memory with another leaf would be read after it is written.
             outputs = None if plan.differentiable or (aliases and not plan.inline_bytes) else targets
         payload, work = plan.prepare(call, leaves, weight, outputs)
+    except _HasDTensors:
+        return _reduce_full_tensors(call, Operands(value, weight, out, function), leaves)
     except Exception as error:
         call.refuse(error)
 
@@ -100,6 +110,16 @@ def reduce(call: Call, value: Any) -> Finish:
         return dict(zip(value, leaves)) if layout.is_flat and type(value) is dict else tree.rebuild(value, leaves)  # noqa: B905
 
     return finish
+
+
+def _reduce_full_tensors(call: Call, operands: Operands, leaves: list[Any]) -> Finish:
+    """A DTensor counts as its whole value. Making that is a collective of torch's, so the ranks meet first."""
+    if not all(is_replicated(leaf) for leaf in leaves if is_dtensor(leaf)):
+        key = digest(call.signature.key, sum(map(is_dtensor, leaves)))
+        if call.agree_on_layout(key, b"") is None:
+            call.refuse(ValueError("this rank passes DTensors that others do not. Pass their full_tensor()."))
+    whole = [completed(leaf.full_tensor()) if is_dtensor(leaf) else leaf for leaf in leaves]
+    return reduce(call, operands._replace(value=tree.rebuild(operands.value, whole)))
 
 
 def _snapshot(call: Call, value: Any) -> Any:

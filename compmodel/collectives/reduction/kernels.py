@@ -25,6 +25,9 @@ _FUNCTIONS = {
     "product": "multiply",
     "any": "logical_or",
     "all": "logical_and",
+    "band": "bitwise_and",
+    "bor": "bitwise_or",
+    "bxor": "bitwise_xor",
 }
 
 Weights = dict[int, Any]

@@ -4,19 +4,21 @@ import signal
 import weakref
 from collections.abc import Iterable
 
-from compmodel.api import all_reduce
+from compmodel.api import GroupLike, all_reduce, ranks_of
 from compmodel.training.control import signals as _signals
 
 _CATCHABLE = signal.valid_signals() - {getattr(signal, name, None) for name in ("SIGKILL", "SIGSTOP")}
 
 
 class StopSignal:
-    """Turns a signal or a request on any rank into a decision that all ranks share.
+    """Turns a signal or a request on any rank into a decision that all ranks, or the members of `group`, share.
 
     It handles `signals` until `close`, the end of its `with` block, or its own end. They then act as they did before.
     """
 
-    def __init__(self, signals: Iterable[int] | int = (signal.SIGTERM,)) -> None:
+    def __init__(self, signals: Iterable[int] | int = (signal.SIGTERM,), *, group: GroupLike = None) -> None:
+        self._group = group
+        ranks_of(group)  # It raises for what is no group.
         numbers = [_check_signal(number) for number in (signals if isinstance(signals, Iterable) else [signals])]
         self._is_requested = self._is_agreed = False
         self._counts = {tally: tally.count for tally in map(_signals.listen, set(numbers))}
@@ -39,7 +41,9 @@ class StopSignal:
 
     def agreed(self) -> bool:
         """Whether any rank has asked for a stop. Every rank calls this at the same steps, and gets the same answer."""
-        self._is_agreed = self._is_agreed or all_reduce(self.requested, "any", tag="StopSignal.agreed")
+        self._is_agreed = self._is_agreed or all_reduce(
+            self.requested, "any", group=self._group, tag="StopSignal.agreed"
+        )
         return self._is_agreed
 
     def close(self) -> None:

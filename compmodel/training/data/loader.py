@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from compmodel.api import Group
+from compmodel.api import GroupLike
 from compmodel.errors import UsageError
 from compmodel.reporting import name_type
 from compmodel.runtime.getters import device, get_world_size
@@ -46,7 +46,7 @@ def auto_dataloader(
     seed: int | None = None,
     split: Literal["samples", "batches", "none"] = "samples",
     even_batches: bool = True,
-    group: Group | None = None,
+    group: GroupLike = None,
     **options: Any,
 ) -> "Loader":
     """A loader of this rank's part of the data. Each sample is read once, and all ranks get equally many batches.

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from compmodel.api import Group, all_gather, broadcast
+from compmodel.api import Group, GroupLike, all_gather, broadcast, ranks_of
 from compmodel.errors import PeerError, UnsupportedValueError
 from compmodel.reporting import name_ranks
-from compmodel.runtime.getters import get_rank, get_world_size
+from compmodel.runtime.getters import get_rank
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 class Members:
     """A group's members or, with no group, the job's ranks as they are now."""
 
-    group: Group | None
+    group: GroupLike
     ranks: Sequence[int]
     """Their global ranks."""
     rank: int
@@ -24,19 +24,15 @@ class Members:
     size: int
 
     @classmethod
-    def of(cls, group: Group | None) -> "Members":
+    def of(cls, group: GroupLike) -> "Members":
         """This does not communicate."""
-        if group is None:
-            size = get_world_size()
-            return cls(None, range(size), get_rank(), size)
-        if not isinstance(group, Group):
-            raise ValueError(f"group={group!r} is not a compmodel group. Make one with cm.new_group(ranks).")
-        if not group.is_member:
+        ranks = ranks_of(group)
+        if isinstance(group, Group) and not group.is_member:
             raise ValueError(
-                f"rank {get_rank()} is not a member of the group of {name_ranks(group.ranks)}, so no part of the data "
+                f"rank {get_rank()} is not a member of the group of {name_ranks(ranks)}, so no part of the data "
                 "is its own. Check group.is_member first."
             )
-        return cls(group, group.ranks, group.ranks.index(get_rank()), group.size)
+        return cls(group, ranks, ranks.index(get_rank()), len(ranks))
 
     def gather(self, function: Callable[[], T], tag: str) -> list[T]:
         """What `function` returns on each member. If it raises on one, all raise."""

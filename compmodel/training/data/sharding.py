@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from compmodel.api import Group
+from compmodel.api import GroupLike
 from compmodel.reporting import name_type
 from compmodel.tensors.shapes import block
 from compmodel.training.data.members import Members
@@ -18,7 +18,7 @@ _latest_builtin: dict[tuple[int, ...], Sequence[int]] = {}
 """The same for the latest shard that takes no weak reference, by its outline."""
 
 
-def shard(sequence: Any, *, group: Group | None = None) -> Any:
+def shard(sequence: Any, *, group: GroupLike = None) -> Any:
     """This rank's contiguous part of a sequence, array, tensor, `TensorDict`, data frame or dataset, with no padding.
 
     Lengths differ by at most one, and `all_gather_cat` of the parts is the whole. A dataset gives a `Subset`.

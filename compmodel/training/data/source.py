@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from compmodel.api import Group, all_gather, broadcast
+from compmodel.api import GroupLike, all_gather, broadcast
 from compmodel.errors import MismatchError, UsageError
 from compmodel.runtime.session import current
 from compmodel.training.data import state
@@ -24,7 +24,7 @@ class Settings:
     drop_last: bool
     split: str
     even_batches: bool
-    group: Group | None
+    group: GroupLike
 
 
 class Step(NamedTuple):

@@ -10,16 +10,20 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from compmodel.api import broadcast
+from compmodel.api import GroupLike, broadcast, group_of
+from compmodel.collectives.dtensors import is_dtensor, local, shard_of
+from compmodel.collectives.group import Group
 from compmodel.collectives.signature import check_wire_dtype
-from compmodel.runtime.session import joined
+from compmodel.runtime.getters import backend
+from compmodel.runtime.session import current
+from compmodel.runtime.standalone import process_group_of
 from compmodel.torch_private import ddp_ignored_names, is_fsdp1_parameter
 from compmodel.training.gradients import ddp, step_check
-from compmodel.training.gradients.averager import Averager, averager_of
+from compmodel.training.gradients.averager import Averager, averager_of, live_averagers
 from compmodel.training.gradients.batchnorm import synchronize_batch_norms
 from compmodel.training.gradients.parameters import can_learn, is_ignored, release, state_of
 from compmodel.training.gradients.replica import Replica
-from compmodel.training.modules import layers, mesh_of, move
+from compmodel.training.modules import layers, move
 from compmodel.training.state import check_optimizer, share_module
 
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
@@ -31,57 +35,83 @@ _OWN_ARRANGEMENTS = ("process_group", "device_mesh", "delay_all_reduce_named_par
 _paused_fsdp: set[int] = set()
 
 
-def auto_model(model: nn.Module, sync_bn: bool = False, **ddp_options: Any) -> nn.Module:
+def auto_model(model: nn.Module, sync_bn: bool = False, *, group: GroupLike = None, **ddp_options: Any) -> nn.Module:
     """The model on this rank's device, with rank 0's weights, and with gradients averaged when `backward()` returns.
 
     On gloo and NCCL it is wrapped in DDP, with `ddp_options`. On other backends, and on one rank, it is returned as it
     is: `unwrap` gives the same module either way. Ranks may leave different parameters unused, and all but rank 0 may
     build the model on the meta device. `sync_bn` makes batch norms use the statistics of all ranks.
+    With `group`, such as `mesh["dp"]`, its members are the replicas, and the model may hold DTensors.
     """
     if any(isinstance(layer, DistributedDataParallel) for layer in layers(model)):
         raise ValueError("this model is in DDP already. Pass cm.unwrap(model).")
     if unknown := [name for name in ddp_options if name not in ddp.DDP_OPTIONS]:
         raise TypeError(f"{unknown[0]}= is not an option of DDP. Its options are: {', '.join(ddp.DDP_OPTIONS)}.")
-    session = joined()
-    device, has_peers = session.model.device, session.world.size > 1
-    uses_ddp = has_peers and session.model.start_process_group()
+    members = group_of(group)
+    device, has_peers = _device_of(members), members.size > 1
+    dtensors = {name: parameter for name, parameter in model.named_parameters() if is_dtensor(parameter)}
+    for name, parameter in dtensors.items():
+        if has_peers and _is_sharded(name, parameter, members):
+            raise ValueError(
+                f"{name} is a DTensor whose mesh holds all these ranks, so they have no replicas of it to average. "
+                "A model under fully_shard needs no cm.auto_model."
+            )
+    # DDP takes no DTensor, and a group from `cm.new_group` has no process group.
+    is_world = current.session is not None and members is current.session.world
+    has_process_group = has_peers and (members.comm.model.start_process_group() if is_world else members is not group)
+    uses_ddp = has_process_group and not dtensors
     if uses_ddp and ddp_options.get("process_group") is dist.group.WORLD:
         del ddp_options["process_group"]
     arranged = [name for name in _OWN_ARRANGEMENTS if ddp_options.get(name) is not None]
-    if arranged and has_peers and not uses_ddp:
-        raise ValueError(f"{arranged[0]}= needs torch's DDP, which the {session.name} backend does not have")
+    if arranged and has_peers and not (uses_ddp and is_world):
+        reason = f"which the {backend()} backend does not have" if is_world else "and does not go with group="
+        raise ValueError(f"{arranged[0]}= needs torch's DDP, {reason}")
     if has_peers:
         _check_embeddings(model)
 
     released = release(model.parameters())
     if ddp_options.get("init_sync", True) and not arranged:
-        share_module(model, 0, ddp_ignored_names(model), device)
+        share_module(model, members.ranks[0], members, ddp_ignored_names(model), device)
         if "init_sync" in ddp.DDP_OPTIONS:  # From torch 2.7.
             ddp_options["init_sync"] = False
     else:
         move(model, device)
     if not has_peers:
         return model
-    if sync_bn:
-        model = _with_sync_bn(model, uses_ddp and device.type == "cuda", ddp_options.get("process_group"))
-    if uses_ddp and device.type == "cuda":
-        torch.cuda.set_device(device)
+    if uses_ddp and not is_world:
+        ddp_options["process_group"] = process_group_of(group)
+    if sync_bn and uses_ddp and device.type == "cuda":
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model, ddp_options.get("process_group"))
+    elif sync_bn:
+        if "process_group" in arranged:
+            raise ValueError("sync_bn=True over a process_group needs a GPU. On the CPU, pass it as group=.")
+        synchronize_batch_norms(model, None if is_world else members)
+    if uses_ddp and device.type != "cpu":
+        torch.accelerator.set_device_index(device.index or 0)
         ddp_options.setdefault("device_ids", [device])
     if arranged:
         return DistributedDataParallel(model, **ddp_options)
 
     step_check.install()
-    averager = averager_of(session)
+    averager = averager_of(members)
     shares_buffers = False not in [ddp_options.pop(name, None) for name in ddp.BUFFER_OPTIONS]
     if uses_ddp:
         ddp.check_sync_batch_norms(model)
+        if is_world:
+            ddp_options["process_group"] = ddp.process_group_for(averager, device)
         model = ddp.wrap(model, averager, shares_buffers, ddp_options)
     else:
         Replica(model, averager, shares_buffers)
-    for parameter, earlier in released:
-        if state := state_of(parameter):
+    for tensor, earlier in released:
+        if state := state_of(tensor):
             state.wire_dtype, state.optimizer = earlier.wire_dtype, earlier.optimizer
     return model
+
+
+def _device_of(members: Group) -> torch.device:
+    if not members.comm:
+        raise members.refusal()
+    return members.comm.model.device  # type: ignore[no-any-return]
 
 
 def _check_embeddings(model: nn.Module) -> None:
@@ -97,28 +127,21 @@ def _check_embeddings(model: nn.Module) -> None:
             )
 
 
-def _with_sync_bn(model: nn.Module, uses_torchs: bool, process_group: Any) -> nn.Module:
-    if uses_torchs:
-        return nn.SyncBatchNorm.convert_sync_batchnorm(model, process_group)  # type: ignore[no-any-return]
-    if process_group is not None:
-        raise ValueError("sync_bn=True over a process_group needs a GPU. On the CPU it spans all ranks.")
-    synchronize_batch_norms(model)
-    return model
-
-
-def auto_optim(optimizer: _Optimizer, wire_dtype: torch.dtype | str | None = None) -> _Optimizer:
+def auto_optim(
+    optimizer: _Optimizer, wire_dtype: torch.dtype | str | None = None, *, group: GroupLike = None
+) -> _Optimizer:
     """The same optimizer, whose parameters' gradients are averaged, once, when `backward()` returns.
 
     Parameters outside every `auto_model`, such as a loss's own, take rank 0's values and are averaged from now on.
     Those in the program's own DDP or FSDP are left to that. `wire_dtype` casts the gradients for the trip.
     """
     check_optimizer(optimizer)
-    session = joined()
-    cast_to = check_wire_dtype(wire_dtype)
-    if session.world.size == 1:
+    members, cast_to = group_of(group), check_wire_dtype(wire_dtype)
+    _device_of(members)
+    if members.size == 1:
         return optimizer
     step_check.install()
-    averager, reference = averager_of(session), weakref.ref(optimizer)
+    averager, reference = averager_of(members), weakref.ref(optimizer)
     _adopt(averager, optimizer, 0, cast_to)
 
     def add_param_group(param_group: dict[str, Any]) -> None:
@@ -137,30 +160,34 @@ def _adopt(averager: Averager, optimizer: torch.optim.Optimizer, first: int, wir
         for number, group in enumerate(optimizer.param_groups[first:], first)
         for place, p in enumerate(group["params"])
     ]
-    size = averager.world.size
+    members, watchers = averager.world, live_averagers()
+
+    def is_watched(parameter: torch.Tensor) -> bool:
+        return any(watcher.state_of(parameter) for watcher in watchers)
+
     new = [
-        p
-        for name, p in named
-        if can_learn(p) and not (averager.state_of(p) or is_ignored(p) or _is_sharded(name, p, size))
+        p for name, p in named if can_learn(p) and not (is_watched(p) or is_ignored(p) or _is_sharded(name, p, members))
     ]
     new = ddp.outside_the_programs_ddps(new)
-    broadcast(new, 0, inplace=True, group=averager.world, tag="auto_optim")
+    broadcast(list(map(local, new)), inplace=True, group=members, tag="auto_optim")
     chosen = set(map(id, new))
     for name, parameter in named:
-        if id(parameter) in chosen or averager.state_of(parameter):
-            state = averager.watch(parameter, name)
+        state = averager.watch(parameter, name) if id(parameter) in chosen else state_of(parameter)
+        if state and is_watched(parameter):
             state.wire_dtype, state.optimizer = wire_dtype, weakref.ref(optimizer)
 
 
-def _is_sharded(name: str, parameter: torch.Tensor, world_size: int) -> bool:
-    """Whether FSDP or a DTensor's mesh reduces the gradient. It raises for a mesh that does so over only some ranks."""
-    if (mesh := mesh_of(parameter)) is not None and mesh.size() < world_size:
+def _is_sharded(name: str, parameter: torch.Tensor, members: Group) -> bool:
+    """Whether FSDP or a DTensor's mesh reduces the gradient over the members. If not, each must hold a replica."""
+    if not is_dtensor(parameter):
+        return is_fsdp1_parameter(parameter)
+    shared = set(shard_of(parameter).mesh).intersection(members.ranks)
+    if 1 < len(shared) < members.size:
         raise ValueError(
-            f"{name} is a DTensor on {mesh.size()} of the {world_size} ranks, and cm.auto_optim cannot average it with "
-            "its replicas on the others. Apply fully_shard over the data-parallel dimension of the mesh. "
-            "If it has no replicas, use the optimizer without cm.auto_optim."
+            f"{name} is a DTensor on {len(shared)} of the {members.size} ranks, so they hold different shards. "
+            'Pass the data-parallel dimension of the mesh, as in group=mesh["dp"], or apply fully_shard over it.'
         )
-    return mesh is not None or is_fsdp1_parameter(parameter)
+    return len(shared) > 1
 
 
 @contextlib.contextmanager

@@ -20,9 +20,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from compmodel import torch_private
 from compmodel.api import all_gather, all_reduce
 from compmodel.collectives.call import profiled
+from compmodel.collectives.dtensors import is_dtensor
+from compmodel.collectives.group import Group
 from compmodel.errors import MismatchError, UsageError
 from compmodel.reporting import call_site
-from compmodel.runtime.session import Session, active
+from compmodel.runtime.session import active, current
 from compmodel.training.gradients.autograd import after_backward, after_node
 from compmodel.training.gradients.buckets import Reducer
 from compmodel.training.gradients.checksums import Checksums, digest
@@ -46,24 +48,40 @@ class _Status(NamedTuple):
     has_joined: bool = False
 
 
-averagers: "weakref.WeakKeyDictionary[Session, Averager]" = weakref.WeakKeyDictionary()
+_averagers: dict[Group, "Averager"] = {}
 
 
-def averager_of(session: Session) -> "Averager":
-    """The one averager of a rank in a job."""
-    if session not in averagers:
-        averagers[session] = Averager(session)
-    return averagers[session]
+def averager_of(group: Group) -> "Averager":
+    """The one averager of a rank in a group."""
+    if group not in _averagers:
+        live_averagers()  # That drops those of closed groups.
+        _averagers[group] = Averager(group)
+    return _averagers[group]
+
+
+def live_averagers() -> list["Averager"]:
+    """This rank's. Ranks that are threads share the table."""
+    found, session = [], current.session
+    for group, averager in _averagers.copy().items():
+        if group.is_closed:
+            _averagers.pop(group, None)
+        elif not averager.model.ranks_are_threads or (session and session.world is group):
+            found.append(averager)
+    return found
 
 
 class Averager:
-    """Watches the parameters of all of a rank's models, so that one backward pass is averaged in one order."""
+    """Watches the parameters of all of a rank's models in one group, so that a pass is averaged in one order."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, group: Group) -> None:
         # Kept, because autograd may run hooks on a thread that knows nothing of this rank.
-        self.world, self._model = session.world, session.model
+        self.world, self.model = group, group.comm.model
         self.replicas = WeakIdKeyDictionary()
         """The replica of each module."""
+        self.checked = WeakIdKeyDictionary()
+        """What has been checked for each optimizer."""
+        self.process_group: Any = None
+        """The one that has been made for its DDPs."""
         self.uneven = UnevenInputs(self.world)
         self.passes = 0
         """How many backward passes have been averaged."""
@@ -126,13 +144,13 @@ class Averager:
         elif (session := active()) and session.world.size > 1:
             # After its job a model is an ordinary one, but in a new job it must not silently go its own way.
             raise UsageError(
-                f"at {call_site()}: this model was set up for a job that ended with cm.finalize(). "
+                f"at {call_site()}: this model was set up for a job that ended with cm.finalize(), or a closed group. "
                 "Call cm.auto_model again, on cm.unwrap(model)."
             )
 
     def average(self, has_joined: bool = False) -> bool:
         """Average the gradients of a pass. A rank that `has_joined` adds zeros. Returns false if all ranks have."""
-        self._model.flush()
+        self.model.flush()
         table = self._usage_table(has_joined)
         used = self._used_parameters(table)
         small = self._small_gradients(used)
@@ -184,7 +202,10 @@ class Averager:
         gradients: list[Any] = [parameter.grad for parameter in used.values()]
         if any(state.wire_dtype or (state.replica and state.replica.reducer) for state in used):
             return []
-        kinds = {(gradient.dtype, gradient.is_cpu and not gradient.is_sparse) for gradient in gradients}
+        kinds = {
+            (gradient.dtype, gradient.is_cpu and not (gradient.is_sparse or is_dtensor(gradient)))
+            for gradient in gradients
+        }
         is_plain = len(kinds) == 1 and kinds.pop()[1]
         return gradients if is_plain and sum([gradient.nbytes for gradient in gradients]) <= SMALL_BYTES else []
 

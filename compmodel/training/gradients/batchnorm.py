@@ -4,12 +4,24 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from compmodel.api import all_gather
+from compmodel.api import GroupLike, all_gather
 from compmodel.reporting import name_type
+
+
+class _Members:
+    """A module's group, which a copy of the module shares."""
+
+    def __init__(self, group: GroupLike) -> None:
+        self.group = group
+
+    def __deepcopy__(self, memo: object) -> "_Members":
+        return self
 
 
 class SyncBatchNorm(_BatchNorm):
     """Normalizes by the statistics of all ranks' batches together, which may differ in size."""
+
+    members = _Members(None)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:  # noqa: A002 (torch's name)
         """In training mode this is a collective, and so is its backward pass."""
@@ -17,7 +29,7 @@ class SyncBatchNorm(_BatchNorm):
             return super().forward(input)
         self._check_input_dim(input)
         values = input.to(torch.promote_types(input.dtype, torch.float32))
-        mean, squares, count = _statistics(values)
+        mean, squares, count = _statistics(values, self.members.group)
         if self.track_running_stats:
             self._track(mean.detach(), squares.detach() / (count - 1))
         scale = torch.rsqrt(squares / count + self.eps)
@@ -37,7 +49,7 @@ class SyncBatchNorm(_BatchNorm):
             running.lerp_(latest.to(running.dtype), factor)
 
 
-def synchronize_batch_norms(model: nn.Module) -> None:
+def synchronize_batch_norms(model: nn.Module, group: GroupLike) -> None:
     """Turn each batch norm in `model` into a `SyncBatchNorm`, which keeps its tensors and hooks."""
     norms = {name: part for name, part in model.named_modules() if isinstance(part, _BatchNorm)}
     for name, norm in norms.items():
@@ -48,16 +60,18 @@ def synchronize_batch_norms(model: nn.Module) -> None:
             )
     for norm in norms.values():
         norm.__class__ = SyncBatchNorm
+        if group is not None:
+            norm.members = _Members(group)  # type: ignore[assignment]
 
 
-def _statistics(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int]:
+def _statistics(values: torch.Tensor, group: GroupLike) -> tuple[torch.Tensor, torch.Tensor, int]:
     """For each channel over all ranks: the mean, the sum of squared deviations from it, and the number of values."""
     axes = [0, *range(2, values.ndim)]
     own_count = values.numel() // values.shape[1]
     own_mean = values.sum(axes) / max(own_count, 1)
     # Deviations from each rank's own mean, since plain sums of squares cancel when the mean is large.
     own_squares = (values - _by_channel(own_mean, values)).square().sum(axes)
-    gathered = all_gather((own_count, torch.stack([own_mean, own_squares])), tag="SyncBatchNorm")
+    gathered = all_gather((own_count, torch.stack([own_mean, own_squares])), group=group, tag="SyncBatchNorm")
     count = sum(size for size, _ in gathered)
     if count < 2:
         raise ValueError(f"batch normalization needs more than 1 value per channel over all ranks, and got {count}")

@@ -1,10 +1,9 @@
-"""Averages a model's gradients in buckets over torch's process group, while its backward pass is still running.
+"""Averages a model's gradients in buckets over one of torch's process groups, while its backward pass is still running.
 
 This does the job of DDP's own reducer, which cannot wait for the ranks' agreement or go on after an error.
 Nothing here starts a transfer on its own: the averager calls `launch_next` and `launch_rest` once all ranks agree.
 """
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from compmodel import limits, torch_private
-from compmodel.api import all_reduce, barrier, broadcast
+from compmodel.api import broadcast
 from compmodel.collectives.group import Group
 from compmodel.training.gradients.autograd import accumulator_of
 from compmodel.training.gradients.parameters import ParameterState
@@ -23,8 +22,6 @@ CommHook = Callable[["GradBucket"], "torch.futures.Future[Any]"]
 
 # The first bucket is small, so that the transfers start early.
 _FIRST_BUCKET_BYTES = limits.MIB
-# How long a rank waits for gloo before it looks whether its peers are alive.
-_POLL_SECONDS = 0.5
 
 
 @dataclass
@@ -70,7 +67,9 @@ class Bucket:
             self.views[state] = self._buffer.as_strided(parameter.shape, strides, offset).data
             state.bucket = self
             offset += parameter.numel()
-        self.future: torch.futures.Future[Any] | None = None
+        self.future: Any = None
+        """A hook's future, or else torch's `Work`."""
+        self._carried = self._buffer
         self._sent: dict[ParameterState, tuple[torch.Tensor, int]] = {}
 
     def _members(self) -> Iterator[tuple[ParameterState, torch.Tensor, torch.Tensor]]:
@@ -99,7 +98,7 @@ class Bucket:
                 parameter.grad = gradients[state] = view
         self._sent = {state: (gradient, torch_private.version(gradient)) for state, gradient in gradients.items()}
 
-    def launch(self, hook: CommHook | None, index: int, is_last: bool) -> None:
+    def launch(self, hook: CommHook | None, process_group: Any, index: int, is_last: bool) -> None:
         """Start averaging the buffer."""
         if hook:
             parameters = [view if (p := state.parameter()) is None else p for state, view in self.views.items()]
@@ -108,8 +107,7 @@ class Bucket:
         carried = self._buffer
         if (wire_dtype := self.kind[2]) and carried.is_floating_point():
             carried = carried.to(wire_dtype)
-        carried = torch.view_as_real(carried) if carried.is_complex() else carried
-        self.future = dist.all_reduce(carried, async_op=True).get_future()
+        self.future, self._carried = dist.all_reduce(carried, group=process_group, async_op=True), carried
 
     def report(self, stale: bytearray, in_flight: bytearray) -> None:
         """Flag, by number, the gradients that have changed since they were sent, and those that lie in the buffer."""
@@ -123,7 +121,8 @@ class Bucket:
         """Have the means in the buffer. On a GPU only the current stream waits."""
         if self.future:
             result, self.future = self.future.wait(), None
-            result = result if isinstance(result, torch.Tensor) else result[0]
+            result = self._carried if result is True else result if isinstance(result, torch.Tensor) else result[0]
+            self._carried = self._buffer
             if result.data_ptr() != self._buffer.data_ptr():
                 self._buffer.copy_(result)
 
@@ -138,7 +137,9 @@ class Bucket:
 class Reducer:
     """The buckets of one model, in the order in which its gradients arrived when they were first used."""
 
-    def __init__(self, world: Group, number: int, capacities: Sequence[int], uses_views: bool) -> None:
+    def __init__(
+        self, world: Group, process_group: Any, number: int, capacities: Sequence[int], uses_views: bool
+    ) -> None:
         self.number = number
         """The same on every rank."""
         self.hook: CommHook | None = None
@@ -150,6 +151,7 @@ class Reducer:
         self.launched = 0
         """How many buckets are on their way. It is the same on every rank, also after a pass that failed."""
         self._world, self._capacities, self._uses_views = world, capacities, uses_views
+        self._process_group = process_group
         self._arrived: dict[ParameterState, None] = {}
         self._awaited: list[ParameterState] | None = None
         self._graph_tasks: set[int] = set()
@@ -189,7 +191,7 @@ class Reducer:
         with torch.no_grad():
             # Divided before the sum, which may overflow in half precision. A hook does that itself.
             bucket.fill(1 if self.hook else 1 / self._world.size, self._uses_views)
-            bucket.launch(self.hook, self.launched, bucket is self.buckets[-1])
+            bucket.launch(self.hook, self._process_group, self.launched, bucket is self.buckets[-1])
         self.launched, self._awaited = self.launched + 1, None
 
     def launch_rest(self, used: Mapping[ParameterState, torch.Tensor], src: int) -> None:
@@ -221,8 +223,6 @@ class Reducer:
     def finish(self, wanted: Mapping[ParameterState, object]) -> None:
         """Wait for the launched buckets, write their means to the `wanted` gradients, and prepare for the next pass."""
         launched = self.buckets[: self.launched]
-        if launched and not (launched[0].kind[1].type == "cuda" and "nccl" in dist.get_backend_config()):
-            self._wait_on_host([bucket.future for bucket in launched if bucket.future])
         self._is_reentrant = len(self._graph_tasks) > 1
         self.restart()
         self.launched = 0
@@ -236,24 +236,6 @@ class Reducer:
         self._arrived, self._awaited, self._graph_tasks = {}, None, set()
         for bucket in self.buckets if self._uses_views else ():
             bucket.wait()
-
-    def _wait_on_host(self, futures: Sequence["torch.futures.Future[Any]"]) -> None:
-        """gloo tells only the neighbours of a rank that dies, and not which it was. A checked call tells every rank."""
-        if self._world.size == 2:  # Each rank is the other's neighbour, so only a failure needs the call.
-            try:
-                for future in futures:
-                    future.wait()
-            except RuntimeError:
-                barrier(group=self._world, tag="a bucket's transfer has failed")
-                raise
-            return
-        events = [threading.Event() for _ in futures]
-        for future, event in zip(futures, events, strict=True):
-            future.add_done_callback(lambda _, event=event: event.set())  # type: ignore[misc]
-        while not all_reduce(
-            all(event.wait(_POLL_SECONDS) for event in events), "all", group=self._world, tag="buckets"
-        ):
-            pass
 
 
 def capacities_of(ddp: Any) -> list[int]:

@@ -9,16 +9,20 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from compmodel.api import assert_same, barrier
+from compmodel.collectives.group import Group
+from compmodel.runtime import standalone
 from compmodel.runtime.session import current
-from compmodel.torch_private import IdleReducer, ddp_ignored_names, never_compiled
+from compmodel.torch_private import IdleReducer, ddp_ignored_names, never_compiled, store_of
 from compmodel.training.gradients.autograd import accumulator_of, backward_communicates
 from compmodel.training.gradients.averager import Averager
 from compmodel.training.gradients.batchnorm import SyncBatchNorm
@@ -38,7 +42,8 @@ def wrap(module: nn.Module, averager: Averager, shares_buffers: bool, options: d
     """`module` in DDP, or as it is if DDP would refuse it for having nothing to learn."""
     ignored = ddp_ignored_names(module)
     learning = {name: p for name, p in module.named_parameters() if p.requires_grad and name not in ignored}
-    assert_same({name: p.shape for name, p in learning.items()}, tag="auto_model: the parameters with requires_grad")
+    shapes = {name: parameter.shape for name, parameter in learning.items()}
+    assert_same(shapes, group=averager.world, tag="auto_model: the parameters with requires_grad")
     if not learning:
         Replica(module, averager, shares_buffers)
         return module
@@ -46,6 +51,25 @@ def wrap(module: nn.Module, averager: Averager, shares_buffers: bool, options: d
     ddp = DistributedDataParallel(module, **options, **{BUFFER_OPTIONS[0]: False})  # type: ignore[arg-type]
     _Wrapper(ddp, Replica(module, averager, shares_buffers), list(learning.values()))
     return ddp
+
+
+def process_group_for(averager: Averager, device: torch.device) -> Any:
+    """The group for a DDP on all ranks: the default one on NCCL, and otherwise one on compmodel's backend."""
+    if _is_checked(dist.group.WORLD) or _runs_on_device(dist.group.WORLD, device.type):
+        return dist.group.WORLD
+    if store_of(averager.process_group) is None:
+        timeout = timedelta(seconds=min(averager.world.timeout, 1e8))
+        averager.process_group = dist.new_group(timeout=timeout, backend="compmodel", group_desc="auto_model")
+        standalone.end_with_session(averager.process_group)
+    return averager.process_group
+
+
+def _is_checked(process_group: Any) -> bool:
+    return isinstance(getattr(process_group, "members", None), Group)
+
+
+def _runs_on_device(process_group: Any, device_type: str) -> bool:
+    return device_type != "cpu" and f"{device_type}:gloo" not in dist.get_backend_config(process_group)
 
 
 class _Accumulators(dict[ParameterState, Any]):
@@ -61,15 +85,21 @@ class _Wrapper(IdleReducer):
         self._replica, replica.ddp = replica, weakref.ref(ddp)
         self._accumulators = _Accumulators({s: accumulator_of(p) for p in learning if (s := state_of(p))})
         self._reducer = Reducer(
-            averager.world, next(averager.reducer_numbers), capacities_of(ddp), ddp.gradient_as_bucket_view
+            averager.world,
+            ddp.process_group,
+            next(averager.reducer_numbers),
+            capacities_of(ddp),
+            ddp.gradient_as_bucket_view,
         )
         self._reducer.accumulators = weakref.ref(self._accumulators)
         if any(isinstance(part, nn.SyncBatchNorm | SyncBatchNorm) for part in ddp.modules()):
             self._reducer.may_overlap = False
         is_large = sum(parameter.nbytes for parameter in learning) > min(SMALL_BYTES, ddp.bucket_bytes_cap)
-        if ddp.device_type != "cpu" or (is_large and not averager.world.uses_shared_memory):
+        overlap_pays = ddp.device_type != "cpu" or (is_large and not averager.world.uses_shared_memory)
+        # A wait in gloo itself would not end when a rank dies.
+        if overlap_pays and (_is_checked(ddp.process_group) or _runs_on_device(ddp.process_group, ddp.device_type)):
             replica.reducer = self._reducer
-        for name in ("register_comm_hook", "join", "join_hook"):
+        for name in ("register_comm_hook", "join", "join_hook", "_check_default_group"):
             setattr(ddp, name, _Method(ddp, name))
         ddp.register_forward_hook(_after_forward)
 
@@ -79,6 +109,9 @@ class _Wrapper(IdleReducer):
         if self._reducer.hook:
             raise RuntimeError("register_comm_hook can only be called once.")
         self._reducer.hook, self._replica.reducer = functools.partial(hook, state), self._reducer
+
+    def _check_default_group(self) -> None:
+        """DDP would refuse to be copied or saved on any other group. Its copy is on the default one."""
 
     def join(self, *args: bool, **options: bool) -> Any:
         return join(self._replica.averager, *args, **options)

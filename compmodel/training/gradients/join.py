@@ -22,7 +22,7 @@ class UnevenInputs:
 
     def __init__(self, world: Group) -> None:
         self.joined: list[int] = []
-        self.src = 0
+        self.src = world.ranks[0]
         """The first rank that still had a batch in the latest pass."""
         self._world = world
         self.start()
@@ -34,10 +34,10 @@ class UnevenInputs:
 
     def update(self, has_joined: Sequence[bool]) -> None:
         """Take each rank's answer for a pass, or no answers if none has joined."""
-        joined = [rank for rank, answer in enumerate(has_joined) if answer]
+        joined = [rank for rank, answer in zip(self._world.ranks, has_joined, strict=False) if answer]
         if joined and self._throws:
             raise MismatchError(f"{name_ranks(joined)} exhausted all inputs, and the others did not", ranks=joined)
-        self.joined, self.src = joined, has_joined.index(False) if joined else 0
+        self.joined, self.src = joined, self._world.ranks[has_joined.index(False) if joined else 0]
 
     def record(self, used: Mapping[ParameterState, torch.Tensor]) -> None:
         """After the gradients of a pass have been averaged over all ranks."""

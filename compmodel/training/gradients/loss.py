@@ -4,12 +4,11 @@ import math
 import numbers
 from typing import SupportsFloat
 
-from compmodel.api import all_gather
-from compmodel.collectives.group import Group
+from compmodel.api import GroupLike, all_gather, ranks_of
 from compmodel.reporting import call_site
 
 
-def loss_weight(count: SupportsFloat, *, group: Group | None = None) -> float:
+def loss_weight(count: SupportsFloat, *, group: GroupLike = None) -> float:
     """The factor for a loss that is a mean over this rank's `count` tokens. Every member of `group` calls this.
 
     It is `count * ranks / (the sum of the counts)`, so the averaged gradients are those of the mean over all tokens.
@@ -22,7 +21,7 @@ def loss_weight(count: SupportsFloat, *, group: Group | None = None) -> float:
     for position, theirs in enumerate(counts):
         if isinstance(theirs, str):
             raise ValueError(
-                f"rank {group.ranks[position] if group else position}, in loss_weight at {call_site()}: "
+                f"rank {ranks_of(group)[position]}, in loss_weight at {call_site()}: "
                 f"count={theirs} is not one finite number of at least 0. Pass one such as mask.sum()."
             )
     total = math.fsum(counts)  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ import torch
 
 from compmodel import limits, torch_private
 from compmodel.api import all_reduce
+from compmodel.collectives.dtensors import local
 from compmodel.collectives.group import Group
 
 # How a rank used a parameter. The greatest over the ranks counts.
@@ -27,7 +28,7 @@ def usage_of(parameter: torch.Tensor) -> int:
 def average_gradients(used: Sequence[tuple[torch.Tensor, int]], group: Group, wire_dtype: torch.dtype | None) -> None:
     """Average the gradients of parameters, each given with its usage over all ranks. A missing one counts as zero."""
     with torch.no_grad():
-        if dense := [dense_gradient(parameter) for parameter, usage in used if usage == DENSE]:
+        if dense := [local(dense_gradient(parameter)) for parameter, usage in used if usage == DENSE]:
             with fused(dense) as tensors:
                 all_reduce(tensors, "mean", inplace=True, wire_dtype=wire_dtype, group=group, tag="gradients")
         if sparse := [parameter for parameter, usage in used if usage == SPARSE]:

@@ -28,7 +28,7 @@ class Replica:
         self.ddp: Callable[[], nn.parallel.DistributedDataParallel | None] = lambda: None
         """The wrapper, held weakly."""
         self.reducer: Reducer | None = None
-        """Set if the gradients go in buckets over torch's process group."""
+        """Set if the gradients go in buckets over one of torch's process groups."""
         ignored = ddp_ignored_names(module)
         for name, parameter in module.named_parameters():
             if name in ignored:

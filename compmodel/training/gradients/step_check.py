@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from compmodel.api import all_reduce
+from compmodel.collectives.dtensors import local
 from compmodel.errors import MismatchError
 from compmodel.reporting import call_site, name_ranks
-from compmodel.runtime.session import current
 from compmodel.torch_private import never_compiled, version
-from compmodel.training.gradients.averager import Averager, averagers
+from compmodel.training.gradients.averager import Averager, live_averagers
 from compmodel.training.gradients.checksums import Checksums, find_difference
 from compmodel.training.gradients.parameters import ParameterState
 from compmodel.training.modules import is_dense
@@ -44,13 +43,9 @@ Watched = Mapping[ParameterState, torch.Tensor]
 class _Checked:
     """What has been checked for one optimizer."""
 
-    averager: Averager
     drifts: int
     period: int = 0
     unwatched: list[int] = field(default_factory=list)
-
-
-_checked = WeakIdKeyDictionary()
 
 
 @functools.cache
@@ -60,25 +55,27 @@ def install() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if current.session is None or (averager := averagers.get(current.session)) is None:
+    if not (averagers := live_averagers()):
         return None
     # The gradients that count are those that a closure leaves.
     if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": _checking(kwargs["closure"], averager, optimizer)}
+        return args, {**kwargs, "closure": _checking(kwargs["closure"], averagers, optimizer)}
     if len(args) > 1 and callable(args[1]):
-        return (args[0], _checking(args[1], averager, optimizer), *args[2:]), kwargs
-    _check(averager, optimizer)
+        return (args[0], _checking(args[1], averagers, optimizer), *args[2:]), kwargs
+    for averager in averagers:
+        _check(averager, optimizer)
     return None
 
 
-def _checking(closure: Callable[..., Any], averager: Averager, optimizer: Optimizer) -> Callable[..., Any]:
+def _checking(closure: Callable[..., Any], averagers: list[Averager], optimizer: Optimizer) -> Callable[..., Any]:
     @functools.wraps(closure)
     def checked(*args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)
         # LBFGS chooses its step, and how often to call the closure, by the loss.
-        if _check(averager, optimizer) and isinstance(optimizer, LBFGS):
-            loss = loss.detach() if isinstance(loss, torch.Tensor) else loss
-            return all_reduce(loss, "mean", group=averager.world, tag="the loss of LBFGS")
+        for averager in averagers:
+            if _check(averager, optimizer) and isinstance(optimizer, LBFGS):
+                loss = loss.detach() if isinstance(loss, torch.Tensor) else loss
+                loss = all_reduce(loss, "mean", group=averager.world, tag="the loss of LBFGS")
         return loss
 
     return never_compiled(checked)
@@ -86,9 +83,8 @@ def _checking(closure: Callable[..., Any], averager: Averager, optimizer: Optimi
 
 def _check(averager: Averager, optimizer: Optimizer) -> bool:
     """Raise unless the step will keep the ranks equal. Returns whether the optimizer has watched parameters."""
-    checked = _checked.get(optimizer)
-    if checked is None or checked.averager is not averager:
-        checked = _checked[optimizer] = _Checked(averager, averager.drifts)
+    if (checked := averager.checked.get(optimizer)) is None:
+        checked = averager.checked[optimizer] = _Checked(averager.drifts)
     watched, unwatched, reference = {}, [], weakref.ref(optimizer)
     for group in optimizer.param_groups:
         for parameter in group["params"]:
@@ -133,7 +129,7 @@ def _audit_parameters(averager: Averager, watched: Watched, checked: _Checked) -
         return
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return
-    learning = {s: p for s, p in watched.items() if p.requires_grad and is_dense(p) and _must_be_equal(s)}
+    learning = {s: local(p) for s, p in watched.items() if p.requires_grad and is_dense(local(p)) and _must_be_equal(s)}
     if checked.drifts != averager.drifts:
         checked.drifts = averager.drifts
         _compare(averager, learning, False, "{}", next(iter(watched)), _DRIFTED)
@@ -155,7 +151,7 @@ def _compare(
     suspect: ParameterState,
     remedy: str,
 ) -> None:
-    numbered = {state.number: tensor for state, tensor in tensors.items() if _must_be_equal(state)}
+    numbered = {state.number: local(tensor) for state, tensor in tensors.items() if _must_be_equal(state)}
     where = f"rank {averager.world.global_rank}, in optimizer.step() at {call_site()}"
     try:
         difference = find_difference(numbered, by_norm, averager.world, "optimizer.step")

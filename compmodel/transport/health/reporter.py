@@ -50,6 +50,8 @@ class Job:
     hosts: Sequence[str]
     pages: dict[int, Handle]
     """Of the ranks whose pages this one can open."""
+    is_whole: bool
+    """Whether the members' positions are their global ranks, so that they may be all of the job."""
     courier: Courier | None = None
 
 
@@ -96,6 +98,8 @@ class Reporter:
 
     def enter(self, job: Job) -> None:
         """Report within `job`. A rank may be in several, as with torch's groups, and the largest counts."""
+        if not job.is_whole:
+            return
         if not self._jobs:
             watchdog.watch(self._tick)
         self._set_jobs([*self._jobs, job])
@@ -219,7 +223,7 @@ class Reporter:
         report.idle_seconds = 0.0 if self.activity.last_call[0] else now - self._active_at
         for waiting in waits:
             told = waiting.report()
-            is_everyone = len({*told.ranks, self.rank}) == len(job.hosts)
+            is_everyone = {*told.ranks, self.rank} == set(range(len(job.hosts)))
             told = told._replace(seen_at=waiting.seen_at, seconds=now - waiting.seen_at)
             # The text holds the call's arguments, which are the values of variables.
             report.waits.append(

@@ -45,13 +45,14 @@ def program_threads(waiting: Collection[int]) -> list[ProgramThread]:
         if is_main or not _is_idle_helper(name, frames):
             # On a GPU, autograd runs the hooks that average gradients on a thread of its own.
             is_in_backward = frames[-1].f_code.co_name == "_engine_run_backward" and bool(set(waiting) - set(known))
-            is_blocked = ident in waiting or is_in_backward or any(map(_is_joining, frames[-3:]))
+            is_blocked = ident in waiting or is_in_backward or any(map(_is_joining, frames[-4:]))
             found.append(ProgramThread(name, is_main, is_blocked, _shown(frames)))
     return sorted(found, key=lambda thread: not thread.is_main)
 
 
 def _module(frame: FrameType) -> str:
-    return f"{frame.f_globals.get('__name__')}."
+    spec = frame.f_globals.get("__spec__")  # It has the real name of a module that runs as `__main__`.
+    return f"{spec.name if spec else frame.f_globals.get('__name__')}."
 
 
 def _is_idle_helper(name: str, frames: list[FrameType]) -> bool:
@@ -63,7 +64,7 @@ def _is_idle_helper(name: str, frames: list[FrameType]) -> bool:
 
 def _is_joining(frame: FrameType) -> bool:
     if _module(frame) != "threading.":
-        return False
+        return (_module(frame), frame.f_code.co_name) == ("compmodel.collectives.background.", "_attend")
     return frame.f_code.co_name == "_shutdown" or (frame.f_code.co_name == "join" and frame.f_locals["timeout"] is None)
 
 

@@ -5,7 +5,6 @@ import io
 
 import pytest
 import torch
-from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
@@ -154,26 +153,7 @@ def test_no_sync_and_the_broadcasts_on_fsdp2(rank_pools):
         torch.testing.assert_close(
             [p.grad.full_tensor() for p in model.parameters()], [p.grad for p in alone.parameters()]
         )
-        for call, argument in [
-            (cm.auto_model, model),
-            (cm.broadcast_parameters, model.state_dict()),
-            (cm.broadcast_optimizer_state, optimizer),
-        ]:
-            with pytest.raises(ValueError, match="is a DTensor, so one rank's shard would overwrite"):
-                call(argument)
-
-    start(rank_pools, 2, "shm").run(check)
-
-
-def test_tensor_parallel_parameters_with_replicas_are_refused(rank_pools):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-
-    def check():
-        mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("dp", "tp"))
-        model = parallelize_module(nn.Linear(4, 4), mesh["tp"], ColwiseParallel())
-        with pytest.raises(ValueError, match=r"weight is a DTensor on 1 of the 2 ranks.*fully_shard"):
-            cm.auto_optim(torch.optim.SGD(model.named_parameters()))
-        cm.barrier()
+        with pytest.raises(ValueError, match="fully_shard needs no cm.auto_model"):
+            cm.auto_model(model)
 
     start(rank_pools, 2, "shm").run(check)

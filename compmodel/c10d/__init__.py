@@ -1,0 +1,1 @@
+"""compmodel as a backend of `torch.distributed`."""

@@ -1,0 +1,269 @@
+"""The backend "compmodel", against gloo in the same processes."""
+
+import concurrent.futures
+import gc
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from support import gpu_ranks, needs_gpu
+from training.helpers import mlp, noise
+
+import compmodel as cm
+
+OPS = [getattr(dist.ReduceOp, name) for name in ("SUM", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")]
+
+
+def every_call(group, length, async_op, device="cpu"):
+    """What each of torch's calls leaves in its tensors."""
+    rank, size, last = group.rank(), group.size(), dist.get_process_group_ranks(group)[-1]
+    results, options = [], {"group": group, "async_op": async_op}
+
+    def mine(scale=1, dtype=torch.int64):
+        return ((torch.arange(length * scale) + 3 * rank) % 7).to(device, dtype)
+
+    def run(function, outputs, *arguments, **more):
+        work = function(outputs, *arguments, **options, **more)
+        assert work.wait() is not False if async_op else work is None
+        results.append(outputs)
+
+    def rooms():
+        return [mine() for _ in range(size)]
+
+    for op in OPS:
+        run(dist.all_reduce, mine(), op)
+    for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.complex64, torch.uint8):
+        run(dist.all_reduce, mine(dtype=dtype))
+    run(dist.broadcast, mine(), last)
+    run(dist.all_gather, rooms(), mine())
+    run(dist.all_gather_into_tensor, mine(size), mine())
+    run(dist.all_gather_into_tensor, whole := mine(size), whole[rank * length :][:length])
+    run(dist.reduce_scatter_tensor, mine(), mine(size))
+    run(dist.all_to_all_single, mine(size), mine(size) + rank)
+    rows = [length * (rank + peer) for peer in range(size)]
+    run(
+        dist.all_to_all_single,
+        torch.zeros(sum(rows), 2).to(device),
+        noise(sum(rows), 2, seed=rank).to(device),
+        rows,
+        rows,
+    )
+    run(dist.scatter, mine(), [mine() + n for n in range(size)] if rank == size - 1 else None, last)
+    run(dist.gather, mine(), gathered := rooms() if rank == size - 1 else None, last)
+    run(dist.reduce, reduced := mine(), last)
+    results[-1] = gathered, reduced if rank == size - 1 else None
+    run(dist.all_reduce_coalesced, [mine(), mine(2)])
+    run(dist.all_gather_coalesced, [[mine(), mine(2)] for _ in range(size)], [mine(), mine(2)])
+    run(dist.all_reduce, (mine(dtype=torch.float32) - 3).relu().to_sparse())
+    return results
+
+
+@pytest.mark.parametrize("job", ["1-shm", "2-shm", "3-shm-tiny", "3-backend", "3-aba-tiny"], indirect=True)
+def test_every_call_gives_what_gloo_gives(job):
+    def check():
+        warnings.simplefilter("ignore", FutureWarning)
+        ours = dist.new_group(backend="compmodel")
+        assert dist.get_backend(ours) == ours.name() == "compmodel"
+        large = 700 if cm.limits.INLINE_BYTES < 100 else 150_000
+        for length, async_op in ((1, False), (9, True), (large, False), (large, True)):
+            expected = every_call(dist.group.WORLD, length, False)
+            torch.testing.assert_close(every_call(ours, length, async_op), expected, rtol=0, atol=0)
+
+    job.run(check)
+
+
+@pytest.mark.cuda
+@needs_gpu
+def test_cuda_tensors_go_through_the_host(rank_pools):
+    def check():
+        ours = dist.new_group(backend="compmodel")
+        for length, async_op in ((9, False), (150_000, True)):
+            on_host, on_gpu = (every_call(ours, length, async_op, device) for device in ("cpu", "cuda"))
+            torch.testing.assert_close(on_gpu, on_host, check_device=False)
+
+    gpu_ranks(rank_pools, 2, "gloo").run(check)
+
+
+def test_what_gloo_lacks_and_the_short_forms(trio):
+    def check():
+        group, rank = dist.new_group(backend="compmodel"), cm.get_rank()
+        dist.all_reduce(mean := torch.full((2, 4), float(rank))[:, ::2], dist.ReduceOp.AVG, group)
+        dist.all_reduce(flags := torch.tensor([rank == 1, False]), group=group)
+        dist.reduce_scatter(part := torch.empty(1), list(torch.arange(3.0).split(1)), group=group)
+        dist.all_to_all(
+            dealt := [torch.empty(rank + 1) for _ in range(3)], [torch.ones(n + 1) for n in range(3)], group
+        )
+        group.allreduce(most := torch.tensor(rank), dist.ReduceOp.MAX).wait()
+        group.broadcast(first := torch.tensor(rank), 1).wait()
+        dist.broadcast(same_elements := torch.full([(), (1,)][rank > 0], rank), 2, group)
+        assert (mean.unique(), flags.tolist(), part, most, first, same_elements) == (
+            1,
+            [True, False],
+            3 * rank,
+            2,
+            1,
+            2,
+        )
+        assert torch.cat(dealt).sum() == 3 * rank + 3
+        assert functional.all_gather_tensor(torch.ones(1) * rank, 0, group).tolist() == [0, 1, 2]
+        assert functional.reduce_scatter_tensor(torch.ones(3), "sum", 0, group).tolist() == [3]
+        assert functional.all_to_all_single(torch.ones(3) * rank, None, None, group).tolist() == [0, 1, 2]
+        dist.all_reduce(pending := functional.all_reduce(torch.ones(1), "sum", group), group=group)
+        assert pending.item() == 9
+        dist.all_gather_object(objects := [None] * 3, {"rank": rank}, group)
+        assert objects == [{"rank": n} for n in range(3)]
+        saved = torch.ones(2, requires_grad=True).exp()
+        dist.broadcast(saved, 0, group)
+        saved.sum().backward()  # As on gloo, autograd is not told of the write.
+
+    trio.run(check)
+
+
+@pytest.mark.parametrize("length", [3, 400_000])
+def test_sends_and_receives(trio, length):
+    def check():
+        group, rank = dist.new_group([1, 2, 0], backend="compmodel"), cm.get_rank()
+        taken, strided = torch.zeros(length), torch.zeros(length, 2)[:, 0]
+        ring = [
+            dist.P2POp(dist.isend, torch.full((length,), float(rank)), (rank + 1) % 3, group),
+            dist.P2POp(dist.irecv, taken, (rank - 1) % 3, group),
+        ]
+        assert all(work.wait() for work in dist.batch_isend_irecv(ring))
+        assert taken.unique().tolist() == [(rank - 1) % 3]
+        if rank:
+            dist.send(torch.full((length, 2), float(rank))[:, 1], 0, group, tag=5)
+            return dist.send(torch.ones(length + 1), 0, group) if rank == 1 else None
+        assert sorted((dist.recv(strided, None, group, tag=5), strided.mean().item()) for _ in "ab") == [(1, 1), (2, 2)]
+        with pytest.raises(cm.MismatchError, match=rf"test_process_group.py:\d+.*rank 1 sent {length + 1} elements"):
+            dist.recv(taken, 1, group)
+
+    trio.run(check)
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda r, g: dist.all_reduce(torch.ones(3 + r), group=g), r"shape \(3,\).*shape \(4,\)"),
+        (lambda r, g: dist.broadcast(torch.ones(9999).to([torch.int32, torch.float32][r]), 0, g), "int32.*float32"),
+        (lambda r, g: dist.barrier(g) if r else dist.all_reduce(torch.ones(1), group=g), r"all_reduce.*barrier\(\)"),
+        (lambda r, g: dist.broadcast(torch.ones(1), r, g, async_op=True).wait(), r"src=0.*src=1"),
+        (lambda r, g: dist.all_gather([torch.ones(1 + r)] * 2, torch.ones(1 + r), g), r"\(1,\).*\(2,\)"),
+        (lambda r, g: dist.all_to_all_single(torch.ones(3), torch.ones(3), [1, 2], [1, 2], g), "sends 2.*expects 1"),
+        (lambda r, g: dist.all_reduce(torch.ones(1).to_sparse() if r else torch.ones(1), group=g), "sparse"),
+    ],
+)
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_where_gloo_aborts_or_hangs_the_line_is_named_and_the_group_goes_on(pair, call, expected):
+    def check():
+        group = dist.new_group(backend="compmodel")
+        with pytest.raises(cm.MismatchError, match=f"(?s){expected}") as caught:
+            call(cm.get_rank(), group)
+        assert "test_process_group.py" in str(caught.value)
+        dist.all_reduce(total := torch.ones(1), group=group)
+        return total.item()
+
+    assert pair.run(check) == [2, 2]
+
+
+def test_work_is_really_async_and_a_callback_may_make_a_call(pair):
+    def check():
+        group, tensors = dist.new_group(backend="compmodel"), [torch.ones(1) for _ in range(3)]
+        if cm.get_rank():
+            cm.barrier()
+
+        def again(future):
+            return dist.all_reduce(future.value()[0], group=group, async_op=True).get_future().wait()[0] + 1
+
+        work = dist.all_reduce(tensors[0], group=group, async_op=True)
+        chained = work.get_future().then(again)
+        if cm.get_rank() == 0:
+            with pytest.raises(cm.CollectiveTimeout):
+                work.wait(timedelta(milliseconds=50))
+            assert not (work.is_completed() or chained.done())
+            cm.barrier()
+        dist.all_reduce(tensors[1], dist.ReduceOp.MAX, group)
+        failing = dist.all_reduce(torch.ones(1 + cm.get_rank()), group=group, async_op=True)
+        with pytest.raises(RuntimeError, match="MismatchError"):
+            failing.get_future().wait()
+        assert not failing.is_success()
+        return chained.wait().item(), work.result()[0] is tensors[0]
+
+    assert pair.run(check) == [(5, True)] * 2
+
+
+def test_threads_take_turns(pair):
+    def check():
+        group = dist.new_group(backend="compmodel")
+
+        def total(_):
+            dist.all_reduce(tensor := torch.ones(20_000), group=group)
+            return tensor.unique().item()
+
+        with concurrent.futures.ThreadPoolExecutor(4) as threads:
+            return set(threads.map(total, range(100)))
+
+    assert pair.run(check) == [{2}, {2}]
+
+
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_ranks_that_wait_on_different_groups(pair):
+    def check():
+        groups = [dist.new_group(backend="compmodel") for _ in range(2)]
+        with pytest.raises(cm.DeadlockError, match="all_reduce.*test_process_group.py"):
+            dist.all_reduce(torch.ones(1), group=groups[cm.get_rank()], async_op=True).wait()
+
+    pair.run(check, timeout=20)
+
+
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_as_the_default_group_with_each_store_and_nothing_is_left(pair, tmp_path):
+    def held():
+        gc.collect()
+        return psutil.Process().num_fds(), threading.active_count()
+
+    def check():
+        rank, alone = cm.get_rank(), mlp()
+        server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        client = dist.TCPStore("127.0.0.1", cm.broadcast(server.port))
+        cm.finalize()
+        counts = []
+        for turn, way in enumerate(["file", "store"] * 2):
+            store = dist.PrefixStore(str(turn), client) if way == "store" else None
+            method = (tmp_path / str(turn)).as_uri() if way == "file" else None
+            dist.init_process_group("compmodel", method, rank=rank, world_size=2, store=store)
+            model = torch.nn.parallel.DistributedDataParallel(mlp(), find_unused_parameters=bool(turn % 2))
+            model(noise(4, 4)[rank::2]).mean().backward()
+            gradients = [parameter.grad for parameter in model.parameters()]
+            torch.testing.assert_close(gradients, torch.autograd.grad(alone(noise(4, 4)).mean(), alone.parameters()))
+            assert cm.all_reduce(1) == 2
+            cm.finalize()
+            dist.destroy_process_group()
+            del model, store
+            time.sleep(0.2)
+            counts.append(held())
+        assert counts[1] == counts[3] and not list(tmp_path.iterdir())
+        with pytest.raises(ValueError, match="serve only a whole group"):
+            dist.init_process_group("cpu:compmodel,cuda:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        for backend in ("cpu:gloo", None):  # torch's own choices stay as they were.
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            assert (dist.barrier(), dist.all_reduce(torch.ones(1)), type(dist.group.WORLD)) == (
+                None,
+                None,
+                dist.ProcessGroup,
+            )
+            dist.destroy_process_group()
+
+    pair.run(check)
+
+
+def test_a_bare_import_of_torch_loads_nothing_of_compmodel():
+    program = "import sys, torch.distributed; sys.exit(any(name.startswith('compmodel') for name in sys.modules))"
+    subprocess.run([sys.executable, "-c", program], check=True)
