@@ -172,10 +172,12 @@ def abort_default_group() -> None:
     dist.distributed_c10d._abort_process_group(dist.group.WORLD)
 
 
-def gloo_options(interface: str, timeout: Any) -> Any:
-    """For a gloo process group on one network interface."""
+def gloo_options(interface: str | None, timeout: Any, beside: Any = None) -> Any:
+    """For a gloo process group on one network interface, or on the devices of the group `beside` it."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(interface=interface)], timeout
+    create = dist.ProcessGroupGloo.create_device
+    options._devices = beside.options._devices if beside else [create(interface=interface)]  # type: ignore[arg-type]
+    options._timeout = timeout
     return options
 
 

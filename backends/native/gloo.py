@@ -59,7 +59,8 @@ class GlooModel(ComputationModel):
 
     def _connect(self, timeout: float) -> Mesh:
         store = dist.PrefixStore(f"gloo {len(self._meshes)}", self._store)
-        self._meshes.append(Mesh(connect(store, self.topology, self._interface, timeout)))
+        first = self._meshes[0].group if self._meshes else None
+        self._meshes.append(Mesh(connect(store, self.topology, self._interface, timeout, first)))
         return self._meshes[-1]
 
     def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:

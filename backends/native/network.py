@@ -55,15 +55,23 @@ def reaching_seconds(topology: Topology) -> float:
     return _REACHING_SECONDS + _SECONDS_FOR_EACH_RANK * topology.world_size
 
 
-def connect(store: dist.Store, topology: Topology, interface: str | None, seconds: float) -> Any:
-    """A gloo process group. If any rank cannot make its own, all raise `SetupError`."""
+def connect(store: dist.Store, topology: Topology, interface: str | None, seconds: float, beside: Any = None) -> Any:
+    """A gloo process group. If any rank cannot make its own, all raise `SetupError`.
+
+    It shares the event loop of the group `beside` it, since each loop wakes a hundred times a second.
+    """
     rank, size = topology.rank, topology.world_size
     gloo: Any = dist.ProcessGroupGloo
     deadline, helper = Deadline(seconds), HelperThreads()
     timeout = timedelta(seconds=min(seconds, 1e8))
 
     def make() -> Any:
-        return gloo(store, rank, size, torch_private.gloo_options(interface, timeout) if interface else timeout)
+        return gloo(
+            store,
+            rank,
+            size,
+            torch_private.gloo_options(interface, timeout, beside) if interface or beside else timeout,
+        )
 
     def check() -> None:
         if deadline.has_passed():

@@ -26,6 +26,7 @@ from compmodel.torch_private import is_profiling, never_compiled
 from compmodel.waiting import Deadline, wait
 from compmodel.wire.buffers.cuda import on_own_stream
 
+NAME = "compmodel"
 _OPS = {
     "SUM": "sum",
     "AVG": "mean",
@@ -42,11 +43,11 @@ _DONE = completed([])
 class CompmodelGroup(dist.ProcessGroup):
     """Methods take lists of tensors and an options object, as torch passes them. Some also take torch's short forms."""
 
-    def __init__(self, group: Group, backend_name: str) -> None:
+    def __init__(self, group: Group) -> None:
         self._rank, self._size = group.ranks.index(group.global_rank), group.size
         super().__init__(self._rank, self._size)  # type: ignore[call-arg]
         self.members, self._activity, self._queue = group, group.comm.activity, Background()
-        self.backend_name, self._name, self._description = backend_name, "", ""
+        self.backend_name, self._name, self._description = NAME, "", ""
         self._end = weakref.finalize(self, _end, group, self._queue)
         self._end.atexit = False
 
@@ -144,6 +145,9 @@ class CompmodelGroup(dist.ProcessGroup):
     # torch keeps all that follows in a backend written in C++, of which this group has none.
 
     def getBackendName(self) -> str:
+        return NAME  # Never gloo's: torch's C++ would look for gloo's own object.
+
+    def name(self) -> str:
         return self.backend_name
 
     def getGroupName(self) -> str:
@@ -158,7 +162,7 @@ class CompmodelGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    name = _get_backend_name = getBackendName
+    _get_backend_name = name
     _set_group_name, _set_group_desc = setGroupName, setGroupDesc
     group_name, group_desc = property(getGroupName), property(getGroupDesc)
 

@@ -8,12 +8,10 @@ from typing import Any
 import torch.distributed as dist
 
 from compmodel import torch_private
-from compmodel.c10d.process_group import CompmodelGroup
+from compmodel.c10d.process_group import NAME, CompmodelGroup
 from compmodel.collectives.group import Group
 from compmodel.errors import SetupError
 from compmodel.runtime.standalone import group_from_store
-
-NAME = "compmodel"
 
 
 def register() -> None:
@@ -28,7 +26,7 @@ def _create(options: Any, backend_options: Any) -> CompmodelGroup:
             f"group. Use {NAME!r} alone, and make another group for the other backend."
         )
     ranks = options.global_ranks_in_group or range(options.group_size)
-    return CompmodelGroup(_meet(options.store, options.group_rank, ranks, options.timeout), NAME)
+    return CompmodelGroup(_meet(options.store, options.group_rank, ranks, options.timeout))
 
 
 def _meet(store: Any, position: int, ranks: Sequence[int], timeout: timedelta) -> Group:

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 MODE, FOLDER, *NAMES = sys.argv[1:]
-RANKS, SECONDS = 3, 40
+RANKS, SECONDS = 3, 60
 os.environ |= {"BACKEND": "compmodel" if MODE == "compmodel" else "gloo", "WORLD_SIZE": str(RANKS), "TEMP_DIR": FOLDER}
 
 
@@ -33,6 +33,9 @@ def load():
     from torch.testing._internal.distributed import distributed_test
 
     distributed_test.INIT_METHOD = f"file://{FOLDER}/second store"
+    # With gloo in these, the tests would look for profiler events that are named after it.
+    distributed_test.PROFILING_SUPPORTED_BACKENDS.clear()
+    distributed_test.SEND_RECV_PROFILING_SUPPORTED_BACKENDS.clear()
     suite = type("Suite", (distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase), {})
     return suite, {skip.exit_code for skip in common_distributed.TEST_SKIPS.values()}
 

@@ -222,7 +222,7 @@ class GroupMessages:
         try:
             encoder = self._encoders.pop()
         except IndexError:
-            encoder = Encoder(limits.SLOT_BYTES // 2)
+            encoder = Encoder(limits.SLOT_BYTES // 2, inline_factor=3)  # Only one rank has to copy a message.
         encoded = encoder.encode(value, emit)
         self._encoders.append(encoder)
         return encoded
@@ -237,7 +237,10 @@ class GroupMessages:
 
     def _look(self, now: float) -> None:
         comm, job = self._comm, self.engine.monitor
-        lost = {*job.dead(grace=0), *(peer for peer, each in self.engine.connections.copy().items() if each.loss)}
+        lost = {
+            *job.dead(_GRACE_SECONDS / 2),
+            *(peer for peer, each in self.engine.connections.copy().items() if each.loss),
+        }
         lost = {peer for peer in lost - self._left.keys() if job.ranks[peer] in comm.ranks}
         is_due = now - self._read_at > max(comm.size / _NOTES_A_SECOND, 1) and not comm.shares_memory
         self._looked_at, self._read_at = now, now if is_due else self._read_at

@@ -19,7 +19,7 @@ from compmodel.collectives.signature import Finish, Operation, digest
 from compmodel.transport import algorithms
 from compmodel.tree.pairing import Disagreement
 from compmodel.wire.buffers.memory import CPU, NO_BYTES, bytes_of, check_not_freed, copy_into
-from compmodel.wire.buffers.streams import Stream, pack, unpack
+from compmodel.wire.buffers.streams import Stream, unpack
 from compmodel.wire.messages import Message
 
 Tensors = Sequence[torch.Tensor]
@@ -84,7 +84,7 @@ def _operation(name: str, plan: Callable[..., Callable[[], None]], *parameters: 
 def _agree(call: Call, layout: object, shown: Tensors, payload: bytes, root: int | None = None) -> Sequence[Message]:
     payloads = call.agree_on_layout(_key(call.signature.key, layout), payload, root)
     if payloads is None:
-        found = all_gather_now(call, ", ".join(f"{t.dtype} of shape {tuple(t.shape)}" for t in shown[:8]))
+        found = all_gather_now(call, _describe(shown))
         raise Disagreement("the tensors", dict(zip(call.comm.ranks, found, strict=True)), _REMEDY)
     return payloads
 
@@ -100,7 +100,7 @@ def _kernel(op: str, dtype: torch.dtype, size: int) -> ReduceKernel:
 
 
 def _one_dtype(tensors: Tensors) -> torch.dtype:
-    if len(dtypes := {tensor.dtype for tensor in tensors}) != 1:
+    if len(tensors) != 1 and len(dtypes := {tensor.dtype for tensor in tensors}) != 1:
         raise ValueError(f"the tensors must have one dtype, and have {sorted(map(str, dtypes))}")
     return tensors[0].dtype
 
@@ -111,26 +111,37 @@ def _split(span: memoryview, sizes: Sequence[int]) -> Spans:
 
 def _one_for_each(call: Call, memory: _Memory, tensors: Any, like: torch.Tensor, is_output: bool) -> Spans:
     """The bytes of a list with a tensor for each rank, or of one tensor that holds them all. Each is as `like`."""
-    size, count = call.comm.size, like.numel()
-    listed = [tensors] if isinstance(tensors, torch.Tensor) else tensors
-    wanted = [count * size] if listed is not tensors else [count] * size
-    _one_dtype([like, *listed])
-    if [tensor.numel() for tensor in listed] != wanted:
-        shapes = [tuple(tensor.shape) for tensor in listed]
-        raise ValueError(f"each of the {size} ranks has {count} elements, which do not fit tensors of shapes {shapes}")
-    spans = [memory.of(tensor, not is_output, is_output) for tensor in listed]
-    return spans if listed is tensors else _split(spans[0], [like.nbytes] * size)
+    size, dtype, nbytes, first = call.comm.size, like.dtype, like.nbytes, len(memory.layout)
+    if isinstance(tensors, torch.Tensor):
+        whole, wanted, tensors = memory.of(tensors, not is_output, is_output), [(dtype, nbytes * size)], [tensors]
+        spans = [whole[rank * nbytes : (rank + 1) * nbytes] for rank in range(size)]
+    else:
+        spans, wanted = [memory.of(tensor, not is_output, is_output) for tensor in tensors], [(dtype, nbytes)] * size
+    if memory.layout[first:] != wanted:
+        raise ValueError(f"each of the {size} ranks has {_describe([like])}, which does not fit {_describe(tensors)}")
+    return spans
+
+
+def _describe(tensors: Tensors) -> str:
+    return ", ".join(f"{tensor.dtype} of shape {tuple(tensor.shape)}" for tensor in tensors[:8]) or "no tensor"
+
+
+def _fits(call: Call, nbytes: int, root: int | None = None) -> bool:
+    """Whether bytes from `root`, or from each rank, should go in the round. In shared memory each copies them all."""
+    if call.comm.shares_memory:
+        return nbytes * (call.comm.size if root is None else 1) <= 4 * limits.INLINE_BYTES
+    return nbytes <= call.comm.round.capacity(root)
 
 
 def _reduce(call: Call, memory: _Memory, tensors: Tensors) -> Callable[[], None]:
     comm, root = call.comm, call.signature.root
-    kernel = _kernel(call.signature.op, tensors[0].dtype if len(tensors) == 1 else _one_dtype(tensors), comm.size)
+    kernel = _kernel(call.signature.op, _one_dtype(tensors), comm.size)
     gets_result = root is None or root == comm.rank
     spans = [memory.of(tensor, True, gets_result) for tensor in tensors]
 
     def communicate() -> None:
         nbytes = sum(map(len, spans))
-        is_inline = nbytes * comm.size <= 2 * limits.INLINE_BYTES
+        is_inline = _fits(call, nbytes)
         payloads = _agree(call, tuple(memory.layout), tensors, b"".join(spans) if is_inline else b"")
         if not is_inline:
             call.line.nbytes += nbytes
@@ -156,7 +167,7 @@ def _reduce_scatter(call: Call, memory: _Memory, outputs: Tensors, inputs: Seque
 
     def communicate() -> None:
         nbytes = sum(map(len, sinks))
-        is_inline = nbytes * comm.size**2 <= 2 * limits.INLINE_BYTES
+        is_inline = _fits(call, nbytes * comm.size)
         payloads = _agree(call, layout, outputs, b"".join(itertools.chain(*by_rank)) if is_inline else b"")
         if not is_inline:
             call.line.nbytes += nbytes * comm.size
@@ -185,7 +196,7 @@ def _broadcast(call: Call, memory: _Memory, tensors: Tensors) -> Callable[[], No
 
     def communicate() -> None:
         nbytes = sum(map(len, spans))
-        is_inline = nbytes <= limits.INLINE_BYTES
+        is_inline = _fits(call, nbytes, root)
         payloads = _agree(call, tuple(memory.layout), tensors, b"".join(spans) if is_inline and is_root else b"", root)
         if not is_inline:
             call.line.nbytes += nbytes * is_root
@@ -207,7 +218,7 @@ def _all_gather(call: Call, memory: _Memory, outputs: Sequence[Any], inputs: Ten
 
     def communicate() -> None:
         nbytes = sum(map(len, own))
-        is_inline = nbytes <= limits.INLINE_BYTES
+        is_inline = _fits(call, nbytes)
         payloads = _agree(call, layout, inputs, b"".join(own) if is_inline else b"")
         if is_inline:
             for payload, spans in zip(payloads, by_rank, strict=True):
@@ -226,7 +237,7 @@ def _gather(call: Call, memory: _Memory, outputs: Tensors, tensor: torch.Tensor)
     sinks = _one_for_each(call, memory, outputs, tensor, True) if comm.rank == root else []
 
     def communicate() -> None:
-        is_inline = len(own) <= comm.round.capacity(None)
+        is_inline = _fits(call, len(own))
         payloads = _agree(call, memory.layout[0], [tensor], bytes(own) if is_inline else b"")
         if not is_inline:
             _exchange(call, {root: own}, dict(enumerate(sinks)), len(own))  # type: ignore[dict-item]
@@ -238,10 +249,10 @@ def _gather(call: Call, memory: _Memory, outputs: Tensors, tensor: torch.Tensor)
 
 def _scatter(call: Call, memory: _Memory, tensor: torch.Tensor, inputs: Tensors) -> Callable[[], None]:
     comm, root, own = call.comm, call.signature.root, memory.of(tensor, False, True)
-    sources = _one_for_each(call, memory, _apart(inputs, tensor), tensor, False) if comm.rank == root else []
+    sources = _one_for_each(call, memory, inputs, tensor, False) if comm.rank == root else []
 
     def communicate() -> None:
-        is_inline = len(own) * comm.size <= comm.round.capacity(root)
+        is_inline = _fits(call, len(own) * comm.size, root)
         payloads = _agree(call, memory.layout[0], [tensor], b"".join(sources) if is_inline else b"", root)
         if is_inline:
             own[:] = payloads[0][comm.rank * len(own) :][: len(own)]
@@ -270,7 +281,7 @@ def _all_to_all(
 
     def communicate() -> None:
         table = _table(size)
-        is_inline = table.size + sum(map(len, sources)) <= comm.round.capacity(None)
+        is_inline = _fits(call, table.size + sum(map(len, sources)))
         payload = b"".join((table.pack(is_inline, *map(len, sources), *map(len, sinks)), *(sources * is_inline)))
         payloads = _agree(call, dtype, shown, payload)
         rows = list(map(table.unpack_from, payloads))
@@ -310,14 +321,15 @@ def _uneven(call: Call, sent: list[Any], wanted: list[Any], dtype: torch.dtype) 
 
 def _exchange(call: Call, sources: dict[int, memoryview], sinks: dict[int, memoryview], largest: int) -> None:
     me = call.comm.rank
-    if me in sources:
-        pack([sources.pop(me)], sinks.pop(me))
+    own = (sources.pop(me), sinks.pop(me)) if me in sources else None
     call.line.nbytes += sum(map(len, sources.values()))
     outgoing, incoming = (
         [(Stream([side.get(rank, NO_BYTES)]), len(side.get(rank, NO_BYTES))) for rank in range(call.comm.size)]
         for side in (sources, sinks)
     )
     algorithms.all_to_all(call.comm.transport.host, call, outgoing, incoming, largest)
+    if own:  # Last, so that no other rank waits for it, and it overwrites nothing that is still to be sent.
+        own[1][:] = own[0]
 
 
 ALL_REDUCE = _operation("all_reduce", _reduce, "op")

@@ -17,6 +17,8 @@ from compmodel.wire.garbage import end_pause
 
 # A rank may exit just after its last call, while another is still completing that call.
 _DEATH_GRACE_SECONDS = 0.5
+# Looking at the processes is most of what a waiting rank costs.
+_LOOK_SECONDS = 0.25
 _RECENT_CALLS = 512
 
 _ERRORS: dict[State, type[RanksError]] = {State.TIMED_OUT: CollectiveTimeout, State.DEADLOCKED: DeadlockError}
@@ -36,6 +38,7 @@ class PeerMonitor:
         self.history: collections.deque[Line] = collections.deque(maxlen=_RECENT_CALLS)
         """The group's recent calls, the current one last."""
         self._processes: dict[int, psutil.Process] = {}
+        self._looked_at = 0.0
         self._dead_since: dict[int, float] = {}
 
     def abandon(self, error: BaseException) -> None:
@@ -70,9 +73,11 @@ class PeerMonitor:
     def dead(self, grace: float = _DEATH_GRACE_SECONDS) -> list[int]:
         """The peers that have been seen gone for `grace` seconds."""
         now = time.monotonic()
-        for peer, process in self._processes.items():
-            if not is_alive(process):
-                self._dead_since.setdefault(peer, now)
+        if now - self._looked_at >= min(grace, _LOOK_SECONDS):
+            self._looked_at = now
+            for peer, process in self._processes.items():
+                if not is_alive(process):
+                    self._dead_since.setdefault(peer, now)
         return [peer for peer, since in self._dead_since.copy().items() if now - since >= grace]
 
     def check(self, link: Link, deadline: Deadline, site: str) -> Error | None:

@@ -29,7 +29,7 @@ from compmodel.waiting import Deadline, wait
 _pack, _unpack, _HEADER_BYTES = HEADER.pack, HEADER.unpack_from, HEADER.size
 _CLOCK = struct.Struct("<d")
 # How much of one sender's eager messages a receiver may have to hold. A slot counts as this much, however full.
-_EAGER_BYTES, _SLOT_COST, _OFFER_COST = limits.MIB, 64 * limits.KIB, 256
+_EAGER_BYTES, _SLOT_COST, _OFFER_COST = 2 * limits.MIB, 128 * limits.KIB, 256
 # Reading an empty pipe takes about 0.4 us.
 _SPINS, _BUSY_SPINS = 500, 20
 _FLUSH_SECONDS = 2.0
@@ -98,7 +98,7 @@ class MessageEngine:
         self._spins = range(_SPINS if meter and piped else 0)
         self.lock, self._numbers, self._wakers = threading.RLock(), itertools.count(1), list[Waker]()
         self._holds_lock = self.lock._is_owned  # type: ignore[attr-defined]
-        self._eager_limit = 2 * limits.INLINE_BYTES
+        self._eager_limit = 4 * limits.INLINE_BYTES
         self._sends: dict[int, Request] = {}
         self._receives: dict[tuple[bytes, Connection | None], collections.deque[Request]] = {}
         self._offers: dict[bytes, dict[Connection, collections.deque[Offer]]] = {}

@@ -39,8 +39,8 @@ Emit = Callable[[bytes, list[Any]], object]
 class Encoder:
     """Encodes one value at a time. It is kept between calls, because a pickler costs more than a small value."""
 
-    def __init__(self, part_bytes: int = limits.MIB) -> None:
-        self._part_bytes = part_bytes
+    def __init__(self, part_bytes: int = limits.MIB, inline_factor: int = 1) -> None:
+        self._part_bytes, self._inline_factor = part_bytes, inline_factor
         self._reset()
 
     def _reset(self) -> None:
@@ -157,7 +157,7 @@ class Encoder:
     def _pack(self, kind: int, skeleton: list[Any], inline: bool) -> bytes:
         attachments = self._pickler.attachments or Attachments()
         nbytes = attachments.nbytes - self._emitted_bytes
-        inline = not nbytes or (inline and attachments.on_host and nbytes <= limits.INLINE_BYTES)
+        inline = not nbytes or (inline and attachments.on_host and nbytes <= limits.INLINE_BYTES * self._inline_factor)
         manifest = b"\n".join(attachments.lines[self._emitted :])
         data = joined(attachments.sources[self._emitted :], nbytes) if inline else b""
         header = BUFFER_HEADER.pack(kind, inline, attachments.requires_grad, len(manifest), sum(map(len, skeleton)))
