@@ -20,7 +20,7 @@ TORCHRUN := $(BIN)/torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --lo
 # The tests that a backend must pass. If all of them are skipped, that is a failure.
 backend_tests = COMPMODEL_TEST_BACKEND=$(1) $(2)/python -m pytest -m "every_backend or $(1)" --must-run
 
-.PHONY: demo demo-hosts test lint test-mpi test-openmpi test-horovod test-xla test-cuda test-all test-oldest test-newest bench bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-backends bench-cuda soak openmpi-env horovod-env xla-env
+.PHONY: demo demo-hosts test test-slow lint test-mpi test-openmpi test-horovod test-xla test-cuda test-all test-oldest test-newest bench bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-messages bench-torch bench-backends bench-cuda gpu soak openmpi-env horovod-env xla-env
 
 demo: $(VENV)/.demo
 	$(TORCHRUN) 2 examples/digits.py
@@ -30,7 +30,11 @@ demo-hosts: $(VENV)/.demo
 	$(BIN)/python scripts/hosts.py $(BIN)/torchrun --nproc-per-node 2 examples/digits.py
 
 test: lint
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m "not slow"
+
+# Launchers, several nodes, other libraries' programs and torch's own suite.
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -m slow --must-run
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -60,11 +64,14 @@ test-cuda:
 	$(PYTHON) -m pip install --quiet --editable ".[test]"
 	$(PYTHON) -m pytest -m cuda --must-run
 
+# All that needs a GPU.
+gpu: test-cuda bench-cuda
+
 bench-cuda:
 	$(PYTHON) -m pip install --quiet --editable ".[ignite]"
 	$(PYTHON) -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node $(RANKS) benchmarks/devices.py
 
-test-all: test test-mpi test-openmpi test-horovod test-xla
+test-all: test test-slow test-mpi test-openmpi test-horovod test-xla
 
 # The two ends of what pyproject.toml claims. Name the Python: make test-oldest PYTHON=python3.10
 test-oldest: VERSIONS = torch==2.6.0 numpy==1.26.4 cloudpickle==3.0.0 posix_ipc==1.2.0 psutil==5.9.8
@@ -74,7 +81,7 @@ test-oldest test-newest:
 	$(CACHE)/$@/bin/python -m pip install --quiet --editable ".[dev]" $(VERSIONS)
 	$(CACHE)/$@/bin/python -m pytest
 
-bench: bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-backends
+bench: bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-messages bench-torch bench-backends
 
 # On hosts made of network namespaces, which needs root. RATE= leaves their links as fast as they go.
 bench-hosts: $(VENV)/.dev
@@ -97,6 +104,14 @@ bench-training: $(VENV)/.dev
 	$(TORCHRUN) $(RANKS) benchmarks/training.py
 	$(TORCHRUN) $(RANKS) benchmarks/tools.py
 
+bench-messages: $(VENV)/.dev
+	$(TORCHRUN) $(RANKS) benchmarks/messages.py
+
+bench-torch: $(VENV)/.dev
+	$(TORCHRUN) $(RANKS) benchmarks/torch_backend.py
+	$(BIN)/python scripts/hosts.py --hosts $(HOSTS) --rate "$(RATE)" \
+		$(BIN)/torchrun --nproc-per-node 2 benchmarks/torch_backend.py calls
+
 bench-backends: $(VENV)/.dev horovod-env
 	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python benchmarks/backends.py
 	$(HOROVOD)/bin/horovodrun --gloo -np $(RANKS) -H localhost:$(RANKS) --network-interface lo \
@@ -109,7 +124,7 @@ $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: $(PACKAGE) | $(VENV)/bin/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable . scikit-learn tqdm
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable . scikit-learn
 	touch $@
 
 $(VENV)/.dev: $(PACKAGE) | $(VENV)/bin/python

@@ -15,11 +15,11 @@ TENSORS = 10_000
 REDUCTIONS = 20
 
 
-def race(label, ours, theirs, target, describe):
+def race(label, ours, theirs, describe):
     """Check that both give the same tensors, then time them."""
     torch.testing.assert_close(list(ours()), list(theirs()), rtol=0, atol=0)
     seconds = compare({"ours": lambda _: ours(), "theirs": lambda _: theirs()})
-    show(label, seconds["ours"], seconds["theirs"], describe(seconds["ours"] / seconds["theirs"]), target)
+    show(label, seconds["ours"], seconds["theirs"], describe(seconds["ours"] / seconds["theirs"]))
 
 
 def ragged_batches():
@@ -29,7 +29,7 @@ def ragged_batches():
     def shapes():
         return torch.tensor([tensor.shape[0] for tensor in batch])[:, None]
 
-    show(f"{TENSORS:,} small tensors, us", "compmodel", "torch", "cost", "target")
+    show(f"{TENSORS:,} small tensors, us", "compmodel", "torch", "cost")
     for label, ours, theirs in [
         ("list_to_packed / cat + shapes", lambda: tensors.list_to_packed(batch), lambda: (torch.cat(batch), shapes())),
         (
@@ -38,7 +38,7 @@ def ragged_batches():
             lambda: (pad_sequence(batch, batch_first=True), shapes()),
         ),
     ]:
-        race(label, ours, theirs, "<= 1.2x", "{:.2f}x".format)
+        race(label, ours, theirs, "{:.2f}x".format)
 
 
 def reductions():
@@ -52,15 +52,12 @@ def reductions():
         return total
 
     transport = cm.get_transport().partition(" (")[0]
-    show(f"{REDUCTIONS} reductions by {transport}, us", "function", "20 calls", "speed-up", "target")
+    show(f"{REDUCTIONS} reductions by {transport}, us", "function", "20 calls", "speed-up")
     for label, reduce in [("torch.distributed.all_reduce", by_torch), ("cm.all_reduce", cm.all_reduce)]:
-        # Over shared memory, cm's calls do not go by gloo, so the target is not about them.
-        is_on_gloo = reduce is by_torch or transport == "backend"
         race(
             label,
             lambda: function(*values),
             lambda reduce=reduce: list(map(reduce, values)),
-            ">= 5x" if is_on_gloo else "",
             lambda ratio: f"{1 / ratio:.1f}x",
         )
 

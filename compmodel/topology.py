@@ -54,6 +54,8 @@ class Launch:
     store: Any = None
     """One of torch's key-value stores, in which the ranks meet instead."""
     origin: Origin = Origin.OTHER
+    obstacle: str | None = None
+    """Why the ranks cannot meet yet, though each knows its place."""
 
     def confirmed(self, library: str, rank: int, size: int, its_launcher: str) -> Topology:
         """The topology of a backend whose library numbers the ranks itself. It may not leave a launched rank alone."""

@@ -176,16 +176,21 @@ def gloo_options(interface: str | None, timeout: Any, beside: Any = None) -> Any
     """For a gloo process group on one network interface, or on the devices of the group `beside` it."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     create = dist.ProcessGroupGloo.create_device
-    options._devices = beside.options._devices if beside else [create(interface=interface)]  # type: ignore[arg-type]
+    options._devices = beside.options._devices if beside else [create(interface=interface)]
     options._timeout = timeout
     return options
 
 
-def nccl_options(timeout: Any) -> Any:
-    """For an NCCL process group."""
+def nccl_options(timeout: Any, name: Any, ranks: Sequence[int]) -> Any:
+    """For an NCCL process group. torch's flight recorder tells groups apart by their names and global ranks."""
     options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
+    options._timeout, options.group_name, options.global_ranks_in_group = timeout, name, list(ranks)
     return options
+
+
+def gloo_contexts(group: Any) -> int:
+    """A gloo group has one set of connections for each network interface, and chooses among them by the tag."""
+    return len(group.options._devices)
 
 
 def shutdown_of(group: Any) -> Any:

@@ -92,16 +92,24 @@ class HelperThreads:
         try:
             tasks = self._idle.pop()
         except IndexError:
-            tasks = queue.SimpleQueue()
-            thread = threading.Thread(target=self._serve, args=(tasks,), name="compmodel-helper", daemon=True)
             try:
-                thread.start()
+                tasks = self._add_thread()
             except RuntimeError:  # Python 3.12 starts no thread during `atexit`.
                 outcome.put(_outcome_of(task))
                 return outcome
-            self._threads[thread] = tasks
         tasks.put((task, outcome))
         return outcome
+
+    def reserve(self) -> None:
+        """Start a thread now, for a task that may come during `atexit`."""
+        self._idle.append(self._add_thread())
+
+    def _add_thread(self) -> "queue.SimpleQueue[Any]":
+        tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        thread = threading.Thread(target=self._serve, args=(tasks,), name="compmodel-helper", daemon=True)
+        thread.start()
+        self._threads[thread] = tasks
+        return tasks
 
     def run(self, task: Callable[[], _Result], check: Callable[[], object]) -> _Result:
         """The result of `task`, unless `check` raises first."""

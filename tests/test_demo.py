@@ -2,7 +2,11 @@
 
 import sys
 
+import pytest
 from support import ROOT, run, torchrun
+
+pytestmark = pytest.mark.slow
+
 
 EXAMPLES = ROOT / "examples"
 

@@ -44,7 +44,8 @@ def test_each_error_prints_as_the_docs_show(rank_pools, code, printed):
 
     ranks = rank_pools(2, "gloo")
     ranks.restart()
-    assert ranks.run(on_each_rank)[0] == printed
+    # A line of three dots stands for lines that depend on the machine.
+    assert re.fullmatch(r"(?s)" + re.sub(r"(\\ )*(\\.){3}\\\n", ".*", re.escape(printed)), ranks.run(on_each_rank)[0])
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import compmodel as cm
 
+pytestmark = pytest.mark.slow
+
+
 on_gloo = pytest.mark.skipif(BACKEND != "gloo", reason="the example does not depend on the backend")
 
 
@@ -91,3 +94,11 @@ def test_hugging_face_generation_is_gathered_in_order(two):
     assert "generating" in bars and "generating" not in other_bars
     (output, _), _ = two.run(run_here, "huggingface.py", "--new-tokens=4", prompts[0])
     assert output.splitlines()[0] == alone.splitlines()[0]
+
+
+@on_gloo
+def test_a_learner_takes_rollouts_from_two_workers(rank_pools):
+    (ranks := rank_pools(3, BACKEND)).run(support.restore_limits)
+    ranks.restart(timeout=120)
+    first, last = numbers(r"([\d.]+) at first, ([\d.]+) at the end", ranks.run(run_here, "rollouts.py")[0][0])
+    assert 6 <= last < first

@@ -8,6 +8,8 @@ import sys
 import pytest
 from support import ROOT, run, torchrun, write_script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):

@@ -11,6 +11,9 @@ import torch
 
 import compmodel as cm
 
+pytestmark = pytest.mark.slow
+
+
 IS_FULL = os.environ.get("COMPMODEL_SOAK") == "full"
 CALLS = {True: 1_000_000, False: 50_000} if IS_FULL else {True: 5000, False: 600}
 RESTARTS = 200 if IS_FULL else 20
@@ -29,9 +32,16 @@ def assert_flat(before, after):
     assert all(now <= then + 2 for now, then in zip(after[1:], before[1:], strict=True))
 
 
-def one_call(rng, odd_ranks):
+def pass_round(step, length):
     rank, size = cm.get_rank(), cm.get_world_size()
-    kind, root, number = rng.randrange(10), rng.randrange(size), rng.randrange(1000)
+    taken = cm.recv((rank - step) % size, tag="ring", async_op=True)
+    sent = cm.send(torch.full((length,), rank), (rank + step) % size, tag="ring", async_op=True)
+    assert (taken.result(60)[-1], sent.result(60)) == ((rank - step) % size, None)
+
+
+def one_call(rng, odd_ranks, torchs):
+    rank, size = cm.get_rank(), cm.get_world_size()
+    kind, root, number = rng.randrange(12), rng.randrange(size), rng.randrange(1000)
     length = rng.randrange(200_000 if rng.random() < 0.005 else 50) + 1
     if kind == 0:
         assert cm.broadcast(str(rank) * length, root) == str(root) * length
@@ -57,17 +67,30 @@ def one_call(rng, odd_ranks):
             raise AssertionError("the ranks disagreed, and nothing was raised")
     elif kind == 8 and number < 40:
         assert cm.all_reduce(rank, group=cm.new_group(range(size))) == sum(range(size))
+    elif kind == 8 and number < 60:
+        assert cm.map(abs, range(-9, 0)) == list(range(9, 0, -1))
+    elif kind == 8 and number < 65:
+        assert len(cm.stats().delay_by_rank) == size
+    elif kind == 10:
+        pass_round(number % (size - 1) + 1, length)
+    elif kind == 11:
+        torch.distributed.all_reduce(total := torch.full((length,), rank), group=torchs, async_op=True).wait()
+        assert total[-1] == sum(range(size))
     else:
         assert kind in (6, 7) or cm.reduce(1, dst=root) == (size if rank == root else None)
 
 
 def soak(calls):
     rng, odd_ranks = random.Random(0), cm.new_group(range(1, cm.get_world_size(), 2))
-    for _ in range(max(calls // 10, 400)):  # Caches fill, and every pair meets.
-        one_call(rng, odd_ranks)
+    torchs = torch.distributed.new_group(backend="compmodel")
+    cm.map(abs, range(9))  # Every pair of ranks meets, and each has had a large async message.
+    for step in range(1, cm.get_world_size()):
+        pass_round(step, 200_000)
+    for _ in range(max(calls // 10, 400)):  # Caches fill.
+        one_call(rng, odd_ranks, torchs)
     before = resources()
     for _ in range(calls):
-        one_call(rng, odd_ranks)
+        one_call(rng, odd_ranks, torchs)
     assert_flat(before, resources())
 
 

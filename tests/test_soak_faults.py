@@ -22,9 +22,17 @@ SIZE, TIMEOUT = 4, 2.0
 HOSTS = ("aaaa", None, "abab", "abaa")
 
 
-def work(rng, rank):
+def ring(mine, step):
+    sent = cm.send(mine, (cm.get_rank() + step) % SIZE, async_op=True)
+    return cm.recv((cm.get_rank() - step) % SIZE), sent.result()
+
+
+def work(rng, rank, with_messages):
     length, root = rng.choice([1, 1, 20_000, 1_500_000]), rng.randrange(SIZE)
     mine = torch.full((length,), rank + 1.0)
+    if with_messages and rng.random() < 0.7:
+        assert (ring(mine, step := root % (SIZE - 1) + 1)[0] == (rank - step) % SIZE + 1).all()
+        return
     call, expected = rng.choice(
         [
             (lambda: cm.broadcast(mine, root), root + 1),
@@ -36,7 +44,7 @@ def work(rng, rank):
     assert (call() == expected).all()
 
 
-def rank_main(rank, seed, folder):
+def rank_main(rank, seed, with_messages, folder):
     fault, culprit, delay = plan(seed)
     hosts = HOSTS[seed // len(FAULTS) % len(HOSTS)]
     os.environ["COMPMODEL_SHM"] = str(int(bool(hosts) or fault == "full"))
@@ -61,13 +69,15 @@ def rank_main(rank, seed, folder):
             threading.Timer(delay, strike, (number,)).start()
         for _ in range(20 if fault == "full" else 10**9):
             try:
-                work(rng, rank)
+                work(rng, rank, with_messages)
             except (cm.MismatchError, cm.UnsupportedValueError):
                 # An exception that strikes while a value is checked or pickled reaches the others as a refusal.
                 assert fault == "raise" and rank != culprit
         outcome = "0 finished"
     except (cm.PeerError, cm.CollectiveTimeout) as error:
         outcome = f"{time.time() - float((folder / 'struck').read_text())} {type(error).__name__}: {error}"
+        if with_messages:  # Its peers may not be waiting for the culprit. They learn of it as this rank's cause.
+            cm.runtime.session.end(outcome)
     except (ZeroDivisionError, SystemExit):
         outcome = "0 struck"
     cm.finalize()
@@ -79,17 +89,22 @@ def plan(seed):
     return FAULTS[seed % len(FAULTS)], rng.randrange(SIZE), rng.random() * 0.3
 
 
+@pytest.mark.parametrize("with_messages", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_fault_at_a_random_moment(tmp_path, seed):
+def test_a_fault_at_a_random_moment(tmp_path, seed, with_messages):
     fault, culprit, _ = plan(seed)
     before = leftovers()
-    with forked(SIZE, rank_main, seed, tmp_path) as ranks:
+    with forked(SIZE, rank_main, seed, with_messages, tmp_path) as ranks:
         for rank in set(range(SIZE)) - {culprit}:
             ranks[rank].join(40)
             assert ranks[rank].exitcode == 0
             seconds, outcome = (tmp_path / str(rank)).read_text().split(" ", 1)
             if fault == "full":
                 assert outcome == "finished"
+            elif with_messages:
+                assert outcome.startswith(("PeerError", "CollectiveTimeout") if fault == "stop" else "PeerError")
+                assert f"rank {culprit} " in outcome or fault == "stop"
+                assert float(seconds) < 8 + TIMEOUT * (fault == "stop")
             elif fault == "stop":
                 assert outcome.startswith("CollectiveTimeout")
                 assert float(seconds) < TIMEOUT + 3

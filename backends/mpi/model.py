@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 
 import torch
 
+from compmodel import limits
 from compmodel.errors import CollectiveTimeout, NotSupportedError, SetupError
 from compmodel.model import ComputationModel, Wait
-from compmodel.topology import Launch
+from compmodel.topology import Launch, Topology
 from compmodel.waiting import Deadline
 from compmodel.wire.buffers.memory import bytes_of
 
@@ -83,6 +84,12 @@ class MpiModel(ComputationModel):
     @classmethod
     def obstacle(cls, launch: Launch | None = None) -> str | None:
         return None if importlib.util.find_spec("mpi4py") else f"mpi4py is not installed. {_INSTALL}"
+
+    @classmethod
+    def ask_topology(cls) -> Topology | None:
+        if cls.obstacle() or (mpi := _load(0, limits.DEFAULT_TIMEOUT)).Is_finalized() or not mpi.Is_initialized():
+            return None
+        return Topology(mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size)
 
     @classmethod
     def spawn_command(cls, worker: list[str], nproc: int) -> list[str]:

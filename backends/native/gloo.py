@@ -37,7 +37,7 @@ class GlooModel(ComputationModel):
         self._subgroups = itertools.count()
         self._closed_notes: list[Notes] = []
         """Of subgroups. They are released when the next is made, at which time the store is known to be there."""
-        self._is_subgroup = False
+        self._is_subgroup, self._name = False, "compmodel"
         store, self._interface = meet(launch, timeout)
         self._guard = StoreGuard(store)
         self._open(store)
@@ -71,6 +71,7 @@ class GlooModel(ComputationModel):
             return None
         model = self._copy_for(ranks)
         model._open(dist.PrefixStore(f"group {number}", self._store))
+        model._name = f"compmodel.{number}"
         model._links, model._is_subgroup = Links(self._messages.mesh, ranks, is_shared=True), True
         # A member that leaves closes no connection, so the others must read that it has.
         model.notes_interval = max(len(ranks) / _NOTES_A_SECOND, 0.5)
@@ -149,9 +150,8 @@ class GlooModel(ComputationModel):
             store = dist.PrefixStore(f"default {self._store.add(f'defaults/{rank}', 1)}", self._store)
             # For good, since the groups that the program makes later must find the same interface.
             os.environ |= {INTERFACE_VARIABLE: self._interface} if self._interface else {}
-            dist.init_process_group(
-                self.torch_backend, store=store, rank=rank, world_size=size, timeout=duration(self.timeout)
-            )
+            options = {"timeout": duration(self.timeout), **self._default_group_options()}
+            dist.init_process_group(self.torch_backend, store=store, rank=rank, world_size=size, **options)
             self._default_group = dist.group.WORLD
         return True
 
@@ -168,6 +168,9 @@ class GlooModel(ComputationModel):
             self._guard.close()
             if self._interface and os.environ.get(INTERFACE_VARIABLE) == self._interface:
                 del os.environ[INTERFACE_VARIABLE]
+
+    def _default_group_options(self) -> dict[str, Any]:
+        return {}
 
     def _give_up_default_group(self) -> bool:
         """Whether torch's default group is the one that this model made. It says so once."""

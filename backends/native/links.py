@@ -11,6 +11,7 @@ are all on helpers.
 import collections
 import contextlib
 import copy
+import itertools
 import logging
 import os
 import time
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compmodel import torch_private
 from compmodel.model import PeerLost, Wait
 from compmodel.waiting import Deadline, HelperThreads, wait
 
@@ -66,16 +68,17 @@ class Mesh:
             self._tags_taken[rank] += 1
         return tags
 
-    def probe(self, rank: int) -> Any:
+    def probe(self, rank: int, context: int = 0) -> Any:
         """A receive that no one answers. It fails as it starts if the connection has closed."""
-        return self.group.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
+        return self.group.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG - context)
 
     def cut(self) -> None:
         """From any thread: a receive that times out makes gloo close all its connections. `abort` does not."""
         if group := self.group:
-            for rank in set(range(group.size())) - {group.rank()}:
+            peers = set(range(group.size())) - {group.rank()}
+            for rank, context in itertools.product(peers, range(torch_private.gloo_contexts(group))):
                 with contextlib.suppress(AttributeError, RuntimeError):
-                    self.probe(rank).wait(timedelta(milliseconds=1))
+                    self.probe(rank, context).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
         """Release the group. `cut` comes first, or gloo's reset would discard what a slow peer has yet to receive."""
@@ -92,6 +95,11 @@ class Links:
         self.control = _Control()
         self._awaited = 0
         self._incoming = torch.empty(0, device="cpu")
+
+    @property
+    def ranks(self) -> Sequence[int]:
+        """The members' numbers in the mesh."""
+        return self._ranks
 
     def among(self, peers: Sequence[int]) -> "Links":
         """The links between some of the ranks, numbered anew. They keep their tags, so their transfers take turns."""

@@ -1,5 +1,6 @@
 """NCCL, for CUDA tensors."""
 
+import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,61 +34,71 @@ class NcclModel(GlooModel):
         # Other launchers may show each rank only its own GPU.
         if local_ranks > gpus and (gpus > 1 or (launch and launch.origin in (Origin.TORCHRUN, Origin.SPAWN))):
             return f"{local_ranks} ranks would share {gpus} GPUs, which NCCL does not allow."
+        if launch and "mpi" in launch.backends and importlib.util.find_spec("mpi4py"):
+            if launch.address is None:
+                return f"{launch.missing} is not set, so only MPI can join the ranks. Set it to use NCCL."
+            if local_ranks > gpus:
+                return "the ranks may share a GPU. If each has its own, ask for nccl by name."
         return None
 
     @property
     def direct_device(self) -> torch.device:  # type: ignore[override]
-        """This rank's GPU."""
-        return self.device
+        """This rank's GPU, as it was at the first CUDA tensor. Another would need all ranks to connect again."""
+        return self._nccl_device or self.device
 
     def _open(self, store: dist.Store) -> None:
         super()._open(store)
         self._nccl_group: Any = None
+        self._nccl_device: torch.device | None = None
 
-    @property
-    def _nccl(self) -> Any:
-        """Made at the first CUDA tensor. NCCL connects at its first call, so the ranks need not be in step here."""
-        if self._nccl_group is None:
-            options = torch_private.nccl_options(duration(self.timeout))
-            store = dist.PrefixStore("nccl", self._store)
-            self._nccl_group = dist.ProcessGroupNCCL(store, self.topology.rank, self.topology.world_size, options)
-        return self._nccl_group
-
-    # NCCL's `wait` only makes the current stream wait. The host goes on.
+    def _launch(self, method: str, *arguments: Any) -> Wait:
+        """Queue one of NCCL's calls. Its `wait` only makes the current stream wait, and the host goes on."""
+        # Some of torch's calls use the current device, and would create a context on GPU 0.
+        with torch.cuda.device(device := self.direct_device):
+            if self._nccl_group is None:  # NCCL connects at its first call, so the ranks need not be in step here.
+                options = torch_private.nccl_options(duration(self.timeout), self._name, self._links.ranks)
+                store, place = dist.PrefixStore("nccl", self._store), self.topology
+                self._nccl_group = dist.ProcessGroupNCCL(store, place.rank, place.world_size, options)
+                self._nccl_device = device
+                self._teardown.reserve()
+            return getattr(self._nccl_group, method)(*arguments).wait  # type: ignore[no-any-return]
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
         if tensor.is_cuda:
-            self._nccl.allreduce(tensor, getattr(dist.ReduceOp, op.upper())).wait()
+            self._launch("allreduce", tensor, getattr(dist.ReduceOp, op.upper()))()
         else:
             super().all_reduce(tensor, op)
 
     def broadcast(self, tensor: torch.Tensor, src: int) -> Wait | None:
-        return self._nccl.broadcast(tensor, src).wait if tensor.is_cuda else super().broadcast(tensor, src)
+        return self._launch("broadcast", tensor, src) if tensor.is_cuda else super().broadcast(tensor, src)
 
     def all_gather(self, tensors: Sequence[torch.Tensor]) -> Wait | None:
         if not tensors[0].is_cuda:
             return super().all_gather(tensors)
         # With unequal lengths torch makes this a group of broadcasts, one from each rank.
-        wait: Wait = self._nccl.allgather([list(tensors)], [tensors[self.topology.rank]]).wait
-        return wait
+        return self._launch("allgather", [list(tensors)], [tensors[self.topology.rank]])
 
     def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> Wait | None:
         if not inputs[0].is_cuda:
             return super().all_to_all(outputs, inputs, width)
-        wait: Wait = self._nccl.alltoall(list(outputs), list(inputs), dist.AllToAllOptions()).wait
-        return wait
+        return self._launch("alltoall", list(outputs), list(inputs), dist.AllToAllOptions())
 
     def send(self, tensor: torch.Tensor, dst: int) -> None:
         if tensor.is_cuda:
-            self._nccl.send([tensor], dst, 0).wait()
+            self._launch("send", [tensor], dst, 0)()
         else:
             super().send(tensor, dst)
 
     def recv(self, tensor: torch.Tensor, src: int) -> None:
         if tensor.is_cuda:
-            self._nccl.recv([tensor], src, 0).wait()
+            self._launch("recv", [tensor], src, 0)()
         else:
             super().recv(tensor, src)
+
+    def _default_group_options(self) -> dict[str, Any]:
+        self._teardown.reserve()
+        # From 2.15 torch's NCCL connects at once, and without this takes the GPU of the local rank.
+        return {"device_id": self.device} if torch.__version__ >= "2.15" else {}
 
     def close(self, failed: bool) -> None:
         self._teardown.add(self._nccl_group, failed or self.interrupted)
@@ -106,6 +117,10 @@ class Teardown:
     def __init__(self) -> None:
         self._helpers = HelperThreads()
         self._has_failed = False
+
+    def reserve(self) -> None:
+        """For each communicator, as it is made."""
+        self._helpers.reserve()
 
     def add(self, group: Any, failed: bool) -> None:
         """Start to end a model's process group, if it has made one. A shutdown would wait for a failed job's work."""

@@ -162,7 +162,10 @@ class Call:
 
         Device work that is not issued in program order can deadlock against DDP's, so async calls go by the host.
         """
-        return None if any(self.agree(b"!" if self.is_async else b"")) else self.comm.transport.device
+        if any(self.agree(b"!" if self.is_async else b"")) or not (path := self.comm.transport.device):
+            return None
+        path.device = self.comm.model.direct_device  # The program may have selected another since the ranks met.
+        return path
 
     def _count_waits(self, over: Round) -> None:
         """The first rank to arrive waits longest. So a rank was late by as much as it waited less than that one."""

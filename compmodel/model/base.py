@@ -9,16 +9,15 @@ import torch
 from typing_extensions import Self
 
 from compmodel import limits
-from compmodel.errors import SetupError
+from compmodel.model.devices import Devices
 from compmodel.model.health import Health
 from compmodel.model.primitives import Primitives
 from compmodel.model.startup import Startup
 from compmodel.model.vocabulary import Vocabulary
 from compmodel.topology import ALONE, Launch, Topology
-from compmodel.wire.buffers.memory import CPU
 
 
-class ComputationModel(Primitives, Health, Startup, Vocabulary):
+class ComputationModel(Primitives, Devices, Health, Startup, Vocabulary):
     """The base class of backends. A subclass needs only `all_reduce`, and `topology` if the launcher does not give it.
 
     The primitives take flat, contiguous tensors, and write their results in place. Ranks are numbered within the
@@ -43,25 +42,6 @@ class ComputationModel(Primitives, Health, Startup, Vocabulary):
 
     def close(self, failed: bool) -> None:
         """Release what the model holds, without waiting for peers. `failed`: the process is ending by an exception."""
-
-    @property
-    def device(self) -> torch.device:
-        """The device on which this rank computes."""
-        return self.device_for(self.topology)
-
-    @classmethod
-    def device_for(cls, topology: Topology) -> torch.device:
-        """The device of a rank: the GPU that the program has selected, or else one by its local rank, or the CPU."""
-        if not torch.cuda.is_available():
-            return CPU
-        count = torch.cuda.device_count()
-        # Asking for the current device would create a context on GPU 0, so only if there is a context already.
-        selected = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        if selected or count == 1:
-            return torch.device("cuda", selected)
-        if topology.local_rank is None:
-            raise SetupError("this rank's GPU is not known yet. Set LOCAL_RANK, or call cm.initialize() first.")
-        return torch.device("cuda", topology.local_rank % count)
 
     def flush(self) -> None:
         """Run the work that a device such as XLA has only recorded so far. Training calls this once a step."""

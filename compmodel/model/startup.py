@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from compmodel.topology import Launch
+from compmodel.topology import Launch, Topology
 
 
 class Startup:
@@ -14,6 +14,11 @@ class Startup:
     @classmethod
     def obstacle(cls, launch: Launch | None = None) -> str | None:
         """Why the backend cannot start here (for `launch`, if given), with the remedy. `None` if it can."""
+        return None
+
+    @classmethod
+    def ask_topology(cls) -> Topology | None:
+        """This rank's place by the backend's own library, for a launcher that gives a rank and no size."""
         return None
 
     @classmethod

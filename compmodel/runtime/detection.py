@@ -49,7 +49,7 @@ def _from_process_group() -> Launch | None:
     environment = {"RANK": str(topology.rank), "WORLD_SIZE": str(topology.world_size)}
     described = [launcher(os.environ) for launcher in LAUNCHERS if launcher(os.environ).is_present()]
     for launcher in described or [Torchrun({**os.environ, **environment})]:
-        if all(launcher.text(launcher.variables[f]) == str(getattr(topology, f)) for f in ("rank", "world_size")):
+        if all(launcher.text(launcher.names[f]) == str(getattr(topology, f)) for f in ("rank", "world_size")):
             topology = launcher.topology()
             break
     topology = ALONE if topology.world_size == 1 else topology

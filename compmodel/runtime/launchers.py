@@ -1,7 +1,10 @@
 """Reads a rank's place in the job from its launcher's environment variables."""
 
+import contextlib
+import multiprocessing
 import os
 import re
+import sys
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,11 +13,14 @@ from typing import ClassVar
 import psutil
 
 from compmodel.errors import SetupError
+from compmodel.runtime import registry
 from compmodel.topology import ALONE, Launch, Origin, Topology
 
 Environment = Mapping[str, str]
 NO_LAUNCHER = Launch("none", ALONE, ("serial",))
 TORCH_BACKENDS = ("nccl", "gloo")
+_MPI_BACKENDS = ("nccl", "mpi", "gloo")
+_IMPORTER = os.getpid()
 _LOOPBACK = "127.0.0.1"
 
 
@@ -26,9 +32,17 @@ class Launcher:
     backends: ClassVar[tuple[str, ...]] = TORCH_BACKENDS
     variables: ClassVar[dict[str, str]]
     """The variable for each field of `Topology` that the launcher gives."""
+    alternatives: ClassVar[dict[str, str]] = {}
+    """For some of those variables, another that is read if it is not set."""
 
     def __init__(self, environment: Environment) -> None:
         self.environment = environment
+        self.names = {
+            field: self.alternatives[name]
+            if self.text(self.alternatives.get(name, "")) and not self.text(name)
+            else name
+            for field, name in self.variables.items()
+        }
 
     def text(self, variable: str) -> str:
         """A variable's value, which is empty if it is not set."""
@@ -47,7 +61,9 @@ class Launcher:
 
     def topology(self) -> Topology:
         """The fields that the launcher gives, and those that follow from them."""
-        fields = {field: self.number(variable) for field, variable in self.variables.items()}
+        fields = {field: self.number(variable) for field, variable in self.names.items()}
+        if fields["world_size"] is None and fields["rank"] is not None and "mpi" in self.backends:
+            fields["world_size"] = _size_by_mpi(fields["rank"])
         if fields["world_size"] == 1 and not fields["rank"]:
             return ALONE
         for index, count in (("rank", "world_size"), ("local_rank", "nproc_per_node"), ("node_rank", "nnodes")):
@@ -55,13 +71,11 @@ class Launcher:
             if index == "rank" and (position is None or total is None):
                 absent, given = (index, count) if position is None else (count, index)
                 raise SetupError(
-                    f"{self.variables[absent]} is not set, though {self.variables[given]} is. "
+                    f"{self.names[absent]} is not set, though {self.names[given]} is. "
                     f"Start the job with {self.name}, set both, or unset both to run alone."
                 )
             if position is not None and total is not None and position >= total:
-                raise SetupError(
-                    f"{self.variables[index]}={position} must be less than {self.variables[count]}={total}"
-                )
+                raise SetupError(f"{self.names[index]}={position} must be less than {self.names[count]}={total}")
         topology = Topology(**fields)  # type: ignore[arg-type]
         if topology.nproc_per_node == topology.world_size or topology.nnodes == 1:
             return topology.completed_by(Topology(0, 0, topology.rank, topology.world_size, 1, 0))
@@ -101,6 +115,25 @@ class Torchrun(Launcher):
         "nnodes": "GROUP_WORLD_SIZE",
         "node_rank": "GROUP_RANK",
     }
+    alternatives: ClassVar = {"LOCAL_WORLD_SIZE": "LOCAL_SIZE"}  # DeepSpeed's.
+
+
+class Lightning(Launcher):
+    """The ranks that Lightning's first process starts, which run the script from its top. They are given no `RANK`."""
+
+    name = "Lightning"
+    variables: ClassVar = {"rank": "LOCAL_RANK", "world_size": "WORLD_SIZE", "local_rank": "LOCAL_RANK"}
+
+    def is_present(self) -> bool:
+        """On later nodes the rank cannot be worked out."""
+        return super().is_present() and self.text("NODE_RANK") == "0" and bool(self.text("WORLD_SIZE"))
+
+    def launch(self) -> Launch:
+        obstacle = (
+            "Lightning's first process ran this line alone, before it started the other ranks. Make the call after "
+            "Lightning has made its process group, as in a hook, or start the script with torchrun."
+        )
+        return replace(super().launch(), obstacle=obstacle if self.topology().world_size > 1 else None)
 
 
 class _ChildOfAgent(Launcher):
@@ -135,7 +168,7 @@ class OpenMpi(_ChildOfAgent):
     """Open MPI's `mpiexec`. Its `NODE_RANK` is not a node's index."""
 
     name = "Open MPI"
-    backends = ("mpi", *TORCH_BACKENDS)
+    backends = _MPI_BACKENDS
     variables: ClassVar = {
         "rank": "OMPI_COMM_WORLD_RANK",
         "world_size": "OMPI_COMM_WORLD_SIZE",
@@ -148,17 +181,80 @@ class Hydra(_ChildOfAgent):
     """The `mpiexec` of MPICH and Intel MPI."""
 
     name = "Hydra"
-    backends = OpenMpi.backends
+    backends = _MPI_BACKENDS
     variables: ClassVar = {
         "rank": "PMI_RANK",
         "world_size": "PMI_SIZE",
         "local_rank": "MPI_LOCALRANKID",
         "nproc_per_node": "MPI_LOCALNRANKS",
     }
+    alternatives: ClassVar = {"MPI_LOCALRANKID": "PMI_LOCAL_RANK", "MPI_LOCALNRANKS": "PMI_LOCAL_SIZE"}  # Cray's.
 
     def is_present(self) -> bool:
-        """`srun --mpi=pmi2` sets the `PMI_` variables too, but not Hydra's own."""
-        return super().is_present() and (bool(self.text("MPI_LOCALRANKID")) or not Srun(self.environment).is_present())
+        """Others set the `PMI_` variables too, but not Hydra's own."""
+        others = (launcher(self.environment) for launcher in (Mvapich, Jsrun, Pals, Flux, Srun))
+        return super().is_present() and (bool(self.text("MPI_LOCALRANKID")) or not any(o.is_present() for o in others))
+
+
+class Mvapich(_ChildOfAgent):
+    """MVAPICH's `mpirun_rsh`."""
+
+    name = "MVAPICH"
+    backends = _MPI_BACKENDS
+    variables: ClassVar = {
+        "rank": "MV2_COMM_WORLD_RANK",
+        "world_size": "MV2_COMM_WORLD_SIZE",
+        "local_rank": "MV2_COMM_WORLD_LOCAL_RANK",
+        "nproc_per_node": "MV2_COMM_WORLD_LOCAL_SIZE",
+    }
+
+
+class Jsrun(_ChildOfAgent):
+    """LSF's `jsrun`."""
+
+    name = "jsrun"
+    backends = _MPI_BACKENDS
+    variables: ClassVar = {
+        "rank": "JSM_NAMESPACE_RANK",
+        "world_size": "JSM_NAMESPACE_SIZE",
+        "local_rank": "JSM_NAMESPACE_LOCAL_RANK",
+        "nproc_per_node": "JSM_NAMESPACE_LOCAL_SIZE",
+    }
+
+
+class Pals(_ChildOfAgent):
+    """The `mpiexec` of HPE Cray systems."""
+
+    name = "PALS"
+    backends = _MPI_BACKENDS
+    variables: ClassVar = {
+        "rank": "PALS_RANKID",
+        "world_size": "PMI_SIZE",
+        "local_rank": "PALS_LOCAL_RANKID",
+        "nproc_per_node": "PALS_LOCAL_SIZE",
+    }
+    alternatives: ClassVar = {"PMI_SIZE": "WORLD_SIZE"}
+
+
+class Flux(_ChildOfAgent):
+    """`flux run`."""
+
+    name = "Flux"
+    backends = _MPI_BACKENDS
+    variables: ClassVar = {
+        "rank": "FLUX_TASK_RANK",
+        "world_size": "FLUX_JOB_SIZE",
+        "local_rank": "FLUX_TASK_LOCAL_ID",
+        "nnodes": "FLUX_JOB_NNODES",
+    }
+
+
+class Pmix(Launcher):
+    """Any other launcher that speaks PMIx, which gives only the rank."""
+
+    name = "a PMIx launcher"
+    backends = _MPI_BACKENDS
+    variables: ClassVar = {"rank": "PMIX_RANK", "world_size": "WORLD_SIZE"}
 
 
 class Srun(Launcher):
@@ -209,7 +305,18 @@ class Srun(Launcher):
 
 
 # An inner launcher comes before the one that may have started it.
-LAUNCHERS = (Torchrun, Horovodrun, OpenMpi, Hydra, Srun)
+LAUNCHERS = (Torchrun, Horovodrun, OpenMpi, Hydra, Mvapich, Jsrun, Pals, Flux, Srun, Pmix, Lightning)
+
+
+def _size_by_mpi(rank: int) -> int | None:
+    """It starts MPI. One that does not belong to the launcher would find every rank alone, and is not believed."""
+    is_child = os.getpid() != _IMPORTER or multiprocessing.parent_process() is not None
+    if is_child and "mpi4py.MPI" not in sys.modules:  # It would join in its rank's place.
+        return None
+    with contextlib.suppress(ImportError, KeyError, SetupError):
+        found = registry.load("mpi").ask_topology()
+        return found.world_size if found and found.rank == rank and found.world_size > 1 else None
+    return None
 
 
 def from_environment(environment: Environment = os.environ) -> Launch:

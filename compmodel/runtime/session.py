@@ -9,7 +9,6 @@ import threading
 import traceback
 from typing import Any
 
-import torch
 from torch.utils.data import get_worker_info
 
 from compmodel import limits
@@ -89,8 +88,7 @@ def initialize(backend: str = "auto", *, timeout: float = limits.DEFAULT_TIMEOUT
     for group in session.all_groups():
         group.timeout = seconds
     _publish(session)
-    if session.model.device.type == "cuda":
-        torch.cuda.set_device(session.model.device)
+    session.model.select_device()
     session.model.start_process_group()
 
 
@@ -143,6 +141,8 @@ def _start(name: str, patience: float, timeout: float, options: dict[str, Any], 
     is_copy = launch == inherited and (launch.topology.world_size > 1 or (had_session and not explicit))
     if is_copy or get_worker_info() is not None:
         raise UsageError(f"rank {launch.topology.rank}, at {call_site()}: {IN_FORKED_PROCESS}")
+    if launch.obstacle:
+        raise SetupError(f"rank {launch.topology.rank}, at {call_site()}: {launch.obstacle}")
     name, reason = registry.choose(name, launch)
     cls = registry.load(name)
     lock = threading.Lock() if cls.ranks_are_threads else _starting

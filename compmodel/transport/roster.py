@@ -5,7 +5,10 @@ import secrets
 import socket
 from typing import NamedTuple
 
+from compmodel.errors import SetupError
 from compmodel.model import ComputationModel, OutOfBand
+from compmodel.model.devices import selected_index
+from compmodel.reporting import rank_table
 from compmodel.transport import connect
 from compmodel.transport.health.courier import Courier
 from compmodel.transport.health.reporter import Job
@@ -21,6 +24,8 @@ class _Entry(NamedTuple):
     token: str
     page: list[int] | None
     inbox: list[list[int]] | None
+    backend: str
+    selected: int | None
 
 
 def introduce(transport: connect.Transport, model: ComputationModel, call: CallInfo) -> tuple[Job, MessageEngine]:
@@ -31,7 +36,14 @@ def introduce(transport: connect.Transport, model: ComputationModel, call: CallI
         with contextlib.suppress(OSError):
             inbox = Inbox(shm.size - 1)
     mine = socket.gethostname(), connect.process_space(), secrets.token_hex(4), page, inbox and inbox.handles
-    entries = [_Entry(*fields) for fields in connect.all_gather_json(transport.round, call, mine)]
+    kind = type(model).__name__ + (f" on {model.direct_device.type}" if model.direct_device else "")
+    entries = [
+        _Entry(*fields) for fields in connect.all_gather_json(transport.round, call, (*mine, kind, selected_index()))
+    ]
+    _check_one_backend(dict(zip(monitor.ranks, entries, strict=True)))
+    selected = [entry.selected for entry in entries if entry.host == mine[0]]
+    if len(set(selected) - {None}) == len(selected) > 1:  # So the program has given each rank of this host its own.
+        model.follow_selection()
     near = {r: Handle(*e.page) for r, e in enumerate(entries) if e.page and e.space and e.space == mine[1]}
     votes = connect.all_gather_json(transport.round, call, monitor.rank in near and all(map(_opens, near.values())))
     pages = {rank: handle for rank, handle in near.items() if votes[rank] and votes[monitor.rank]}
@@ -47,6 +59,15 @@ def introduce(transport: connect.Transport, model: ComputationModel, call: CallI
         if rank != monitor.rank and rank in pages and (handles := entries[rank].inbox)
     }
     return job, MessageEngine(model, monitor, job.token, inbox, piped, shm.meter if shm else None)
+
+
+def _check_one_backend(entries: dict[int, _Entry]) -> None:
+    """gloo's and NCCL's ranks can meet, and would then send device tensors by different ways."""
+    if len({entry.backend for entry in entries.values()}) > 1:
+        raise SetupError(
+            "the ranks have started different backends. Does one host see no GPU? Give each rank one, or call "
+            f'cm.initialize("gloo") on all.\n{rank_table({rank: (e.backend, e.host) for rank, e in entries.items()})}'
+        )
 
 
 def _opens(handle: Handle) -> bool:

@@ -321,3 +321,16 @@ def test_a_thousand_sizes_cause_few_compilations(pair):
 
     # The metric counts for the process, which holds both replicas.
     assert max(pair.run(check, timeout=240)) <= 40
+
+
+@pytest.mark.mpi
+def test_with_a_rank_and_no_size_mpi_is_asked(tmp_path):
+    script = """
+        import os, compmodel as cm
+        from mpi4py import MPI
+        for name in [name for name in os.environ if name.startswith(("PMI_", "OMPI_COMM", "MPI_LOCAL"))]:
+            os.environ.pop(name)
+        os.environ["PMIX_RANK"] = str(MPI.COMM_WORLD.rank)
+        print("found", cm.get_world_size(), cm.backend(), cm.all_reduce(1))
+    """
+    assert run([*mpiexec(2), write_script(tmp_path, script)]).count("found 2 mpi 2") == 2

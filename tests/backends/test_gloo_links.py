@@ -10,6 +10,7 @@ import time
 import psutil
 import pytest
 import torch
+from forked import forked, join
 
 import compmodel as cm
 from compmodel.model import PeerLost
@@ -86,3 +87,18 @@ def test_a_peer_that_has_done_its_part_may_go_while_another_is_awaited(trio):
         return [room.unique().tolist() for room in rooms]
 
     assert trio.run(check, timeout=20) == [[[], [1], [2]], [[0], [], []], [[0], [], []]]
+
+
+def times_out_on_two_interfaces(rank, folder):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo,lo", "COMPMODEL_SHM": "0"}
+    join(rank, 2, folder)
+    time.sleep(60 * rank)
+    with pytest.raises(cm.CollectiveTimeout):
+        cm.barrier(timeout=0.2)
+    cm.finalize()
+
+
+def test_a_wait_is_ended_whichever_interface_it_is_on(tmp_path):
+    with forked(2, times_out_on_two_interfaces, tmp_path) as (waiting, _):
+        waiting.join(8)
+        assert waiting.exitcode == 0

@@ -11,6 +11,9 @@ from support import BACKEND
 
 import compmodel as cm
 
+pytestmark = pytest.mark.slow
+
+
 MIB = 2**20
 LARGE = 300 * MIB
 

@@ -1,5 +1,7 @@
 """Random sequences of calls, groups and mistakes on three ranks, against a model in one process."""
 
+import collections
+
 import pytest
 import torch
 from exact import assert_exact
@@ -75,7 +77,24 @@ def hand_over(src, dst, length, shape):
     return cm.recv(src) if cm.get_rank() == dst else None
 
 
+def post(src, dst, tag, length, shape):
+    if cm.get_rank() == src:
+        cm.send(value(src, length, shape), dst, tag=tag, async_op=True)
+
+
+def take(src, dst, tag, timeout):
+    try:
+        if cm.get_rank() == dst:
+            return (
+                cm.recv_any(tag=tag, timeout=timeout) if src is None else (src, cm.recv(src, tag=tag, timeout=timeout))
+            )
+    except cm.CollectiveTimeout:
+        return "nothing"
+
+
 names, lengths, shapes = st.sampled_from(list(CALLS)), st.sampled_from([1, 2, 7, 65, 700]), st.integers(0, 3)
+
+tags = st.sampled_from(["a", "b"])
 
 
 class Job(RuleBasedStateMachine):
@@ -84,6 +103,25 @@ class Job(RuleBasedStateMachine):
     @initialize()
     def start(self):
         self.members, self.in_background = WORLD, False
+        self.waiting = collections.defaultdict(list)
+
+    def teardown(self):
+        for (src, dst, tag), values in getattr(self, "waiting", {}).items():
+            for expected in values:
+                assert_exact(self.ranks.run(take, src, dst, tag, 30)[dst], (src, expected))
+
+    @rule(ends=st.permutations(WORLD), tag=tags, length=lengths, shape=shapes)
+    def post_a_message(self, ends, tag, length, shape):
+        self.ranks.run(post, *ends[:2], tag, length, shape)
+        self.waiting[ends[0], ends[1], tag].append(value(ends[0], length, shape))
+
+    @rule(ends=st.permutations(WORLD), tag=tags, from_any=st.booleans())
+    def take_a_message(self, ends, tag, from_any):
+        src, dst, _ = ends
+        senders = [rank for rank in (WORLD if from_any else [src]) if self.waiting[rank, dst, tag]]
+        found = self.ranks.run(take, None if from_any else src, dst, tag, 30 if senders else 0)[dst]
+        assert_exact(found, (found[0], self.waiting[found[0], dst, tag].pop(0)) if senders else "nothing")
+        assert not senders or found[0] in senders
 
     def check(self, moves, expected, root=0):
         results = self.ranks.run(play, self.members, self.members[root], moves, self.in_background)

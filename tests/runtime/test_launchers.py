@@ -1,5 +1,7 @@
 """Reading a rank's place from each launcher's variables."""
 
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,6 +10,13 @@ import compmodel as cm
 from compmodel import Topology
 from compmodel.runtime import registry
 from compmodel.runtime.launchers import LAUNCHERS, NO_LAUNCHER, from_environment
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _without_mpi():
+    """Asking it for the size would start it in pytest's own process."""
+    with mock.patch.object(registry.load("mpi"), "ask_topology", return_value=Topology(0, 1)):
+        yield
 
 
 def variables(text):
@@ -37,6 +46,14 @@ OPEN_MPI = variables(
         ({**SRUN, **OPEN_MPI}, "Open MPI", Topology(2, 3, 0, 1)),
         ({**SRUN, **variables("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2")}, "Hydra", Topology(1, 2, 1, 2, 1, 0)),
         ({**OPEN_MPI, **variables("HOROVOD_RANK=2 HOROVOD_SIZE=3 HOROVOD_LOCAL_RANK=0")}, "horovodrun", Topology(2, 3, 0)),
+        (variables("RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_SIZE=2"), "torchrun", Topology(3, 4, 1, 2)),
+        (variables("PMI_RANK=3 PMI_SIZE=4 PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=2"), "Hydra", Topology(3, 4, 1, 2)),
+        (variables("PALS_RANKID=3 PMI_RANK=3 PMI_SIZE=4 PALS_LOCAL_RANKID=1"), "PALS", Topology(3, 4, 1)),
+        ({**SRUN, **variables("FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1 PMI_RANK=3")}, "Flux", Topology(3, 4, 1)),
+        (variables("JSM_NAMESPACE_RANK=3 JSM_NAMESPACE_SIZE=4 PMIX_RANK=3"), "jsrun", Topology(3, 4)),
+        (variables("MV2_COMM_WORLD_RANK=3 MV2_COMM_WORLD_SIZE=4"), "MVAPICH", Topology(3, 4)),
+        (variables("PMIX_RANK=3 WORLD_SIZE=4"), "a PMIx launcher", Topology(3, 4)),
+        (variables("LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2"), "Lightning", Topology(1, 2, 1)),
         ({"WORLD_SIZE": "1"}, "torchrun", Topology(0, 1, 0, 1, 1, 0)),
     ],
 )  # fmt: skip
@@ -67,6 +84,9 @@ def test_slurms_master_is_the_steps_first_host(nodes, host):
         ("RANK=1", "WORLD_SIZE is not set, though RANK is"),
         ("WORLD_SIZE=2", "RANK is not set, though WORLD_SIZE is"),
         ("PMI_RANK=0", "PMI_SIZE is not set"),
+        ("PALS_RANKID=0", "PMI_SIZE is not set, though PALS_RANKID is"),
+        ("PMIX_RANK=1", "WORLD_SIZE is not set, though PMIX_RANK is"),
+        ("LOCAL_RANK=1 NODE_RANK=1 WORLD_SIZE=4", "RANK is not set"),
         ("RANK=one WORLD_SIZE=2", "RANK='one' is not a whole number"),
         ("RANK=2 WORLD_SIZE=2", "RANK=2 must be less than WORLD_SIZE=2"),
         ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000", "MASTER_PORT=70000"),

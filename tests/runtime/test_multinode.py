@@ -4,6 +4,8 @@ import pytest
 from cluster import reports, two_nodes
 from support import write_script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def cluster(tmp_path):

@@ -10,6 +10,9 @@ import pytest
 from cluster import ENVIRONMENT, reports, two_nodes
 from support import run, started, write_script
 
+pytestmark = pytest.mark.slow
+
+
 CONFIGURATION = """
     ClusterName=test
     SlurmctldHost=node0

@@ -254,3 +254,21 @@ def test_a_spawned_dataloader_worker_knows_its_rank_without_a_launcher(tmp_path,
     output = run([sys.executable, script, start, (tmp_path / "store").as_uri()], {"CPU_NUM_DEVICES": "2"})
     assert "rank 0's worker: 0 of 2 has [0, 1]" in output
     assert "rank 1's worker: 1 of 2 has [2, 3]" in output
+
+
+@pytest.mark.slow
+def test_a_rank_that_lightning_starts_knows_its_place_before_fit(tmp_path):
+    pytest.importorskip("lightning_fabric")
+    script = """
+        import compmodel as cm, lightning_fabric
+        early = cm.get_rank()
+        if early:
+            try:
+                cm.barrier()
+            except cm.SetupError as error:
+                print(error)
+        lightning_fabric.Fabric(accelerator="cpu", devices=2, strategy="ddp").launch()
+        print("ranks", cm.all_gather(early))
+    """
+    printed = run([sys.executable, write_script(tmp_path, script)])
+    assert printed.count("ranks [0, 1]") == 2 and "after Lightning has made its process group" in printed

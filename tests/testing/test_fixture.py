@@ -2,7 +2,11 @@
 
 import sys
 
+import pytest
 from support import run, write_script
+
+pytestmark = pytest.mark.slow
+
 
 USERS_TESTS = """
     import os

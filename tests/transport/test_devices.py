@@ -1,6 +1,8 @@
 """Tensors that a backend carries on their own device."""
 
+import contextlib
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -129,6 +131,61 @@ def test_a_device_may_follow_from_a_local_rank_that_no_launcher_gives(pair, tmp_
     assert pair.run(check) == [2, 2]
 
 
+def test_ranks_that_start_different_backends_are_refused(pair):
+    def check():
+        rank = cm.get_rank()
+        cm.finalize()
+        cm.register_backend("direct", direct_model())
+        with pytest.raises(cm.SetupError, match=r"(?s)different backends.*rank 0 +GlooModel.*rank 1 +Direct on cpu"):
+            cm.initialize(["gloo", "direct"][rank])
+
+    pair.run(check)
+
+
+@contextlib.contextmanager
+def pretended_devices(kind, current):
+    """torch's answers on a host with two devices. They test the choice of one, and nothing of the devices."""
+    state = {"current": current}
+    answers = {
+        "is_available": lambda: True,
+        "device_count": lambda: 2,
+        "is_initialized": lambda: state["current"] is not None,
+        "current_device": lambda: state["current"],
+        "init": lambda: None,
+        "set_device": lambda device: state.update(current=getattr(device, "index", device)),
+    }
+    with mock.patch.multiple(getattr(torch, kind), **answers):
+        yield getattr(torch, kind)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it pretends to have devices")
+@pytest.mark.parametrize("kind", ["cuda", "xpu"])
+@pytest.mark.parametrize(("before", "chosen"), [((None, None), (0, 1)), ((0, 0), (0, 1)), ((1, 0), (1, 0))])
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_each_rank_gets_the_device_that_it_has_selected(pair, kind, before, chosen):
+    def check():
+        rank = cm.get_rank()
+        cm.finalize()
+        with pretended_devices(kind, before[rank]) as devices:
+            cm.initialize("gloo")
+            first = cm.device()
+            devices.set_device(1 - first.index)
+            return first, cm.device().index
+
+    assert pair.run(check) == [(torch.device(kind, index), 1 - index) for index in chosen]
+
+
+def test_running_out_of_memory_is_not_blamed_on_a_peer(rank_pools):
+    def check():
+        failing = mock.patch.object(GlooModel, "merge_frame", side_effect=torch.OutOfMemoryError("no room"))
+        with failing, pytest.raises(torch.OutOfMemoryError, match="no room"):
+            cm.barrier()
+
+    ranks = rank_pools(2, "gloo")
+    ranks.restart(shared_memory=False)
+    ranks.run(check)
+
+
 def test_a_stuck_communicator_holds_up_neither_the_others_nor_the_exit(monkeypatch):
     """With stand-ins for NCCL's groups."""
     monkeypatch.setattr(nccl, "_TEARDOWN_SECONDS", 0.2)
@@ -215,3 +272,38 @@ def test_torchs_sync_bn_beside_a_parameter_that_one_rank_leaves_out(rank_pools, 
 @needs_gpu
 def test_nccl_conforms(rank_pools):
     gpu_ranks(rank_pools, 2, "nccl").run(check_backend, "nccl")
+
+
+@pytest.mark.cuda
+@needs_gpu
+def test_messages_of_cuda_tensors(rank_pools):
+    def check():
+        rank = cm.get_rank()
+
+        def value(owner, length):
+            return {"data": torch.arange(length, device=cm.device()) + owner, "view": torch.ones(9, 9).cuda()[::2]}
+
+        for length in (3, 5_000_000):
+            sent = cm.send(value(rank, length), 1 - rank, async_op=True)
+            torch.testing.assert_close(cm.recv_any(), (1 - rank, value(1 - rank, length)))
+            received = cm.recv(0, async_op=True).result() if rank else cm.send(value(0, length), 1)
+            torch.testing.assert_close(received, value(0, length) if rank else sent.result())
+
+    gpu_ranks(rank_pools, 2, "nccl").run(check)
+
+
+@pytest.mark.cuda
+@needs_gpu
+def test_an_async_call_that_one_rank_awaits_is_not_queued_behind_nccl(rank_pools):
+    def check():
+        value, other = (torch.ones(100_000, device=cm.device()) for _ in range(2))
+        torch.distributed.all_reduce(other)
+        torch.cuda.synchronize()
+        time.sleep(0.5 * cm.get_rank())  # So that rank 0 has queued NCCL's work before its second async call starts.
+        blocker, future = cm.barrier(async_op=True), cm.all_reduce(value, async_op=True)
+        if cm.get_rank():
+            future.result()
+        torch.distributed.all_reduce(other)
+        return blocker.result(), future.result().sum().item(), other[0].item()
+
+    assert gpu_ranks(rank_pools, 2, "nccl").run(check, timeout=30) == [(None, 200_000, 4)] * 2

@@ -12,6 +12,8 @@ from forked import run_job
 import compmodel as cm
 from compmodel.backends.native.links import Links
 
+pytestmark = pytest.mark.slow
+
 
 def every_call(group, length):
     ranks = group.ranks if group else tuple(range(cm.get_world_size()))

@@ -56,10 +56,10 @@ def auto_model(model: nn.Module, sync_bn: bool = False, *, group: GroupLike = No
                 f"{name} is a DTensor whose mesh holds all these ranks, so they have no replicas of it to average. "
                 "A model under fully_shard needs no cm.auto_model."
             )
-    # DDP takes no DTensor, and a group from `cm.new_group` has no process group.
+    # DDP takes no DTensor and nothing on MPS, and a group from `cm.new_group` has no process group.
     is_world = current.session is not None and members is current.session.world
     has_process_group = has_peers and (members.comm.model.start_process_group() if is_world else members is not group)
-    uses_ddp = has_process_group and not dtensors
+    uses_ddp = has_process_group and not dtensors and device.type != "mps"
     if uses_ddp and ddp_options.get("process_group") is dist.group.WORLD:
         del ddp_options["process_group"]
     arranged = [name for name in _OWN_ARRANGEMENTS if ddp_options.get(name) is not None]
@@ -87,7 +87,7 @@ def auto_model(model: nn.Module, sync_bn: bool = False, *, group: GroupLike = No
             raise ValueError("sync_bn=True over a process_group needs a GPU. On the CPU, pass it as group=.")
         synchronize_batch_norms(model, None if is_world else members)
     if uses_ddp and device.type != "cpu":
-        torch.accelerator.set_device_index(device.index or 0)
+        members.comm.model.select_device()
         ddp_options.setdefault("device_ids", [device])
     if arranged:
         return DistributedDataParallel(model, **ddp_options)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from compmodel import limits
 from compmodel.errors import Error, PeerError
 from compmodel.model import ComputationModel, PeerLost
@@ -47,7 +49,7 @@ class BackendLink(Link):
             return function(*arguments)
         except (RuntimeError, OSError) as error:
             self._wait = None
-            if isinstance(error, Error):
+            if isinstance(error, Error | torch.OutOfMemoryError):  # No other rank is the cause of these.
                 raise
             raise self.monitor.failure or self._diagnose(error) from None
         finally:

@@ -9,6 +9,8 @@ from loader_kinds import epoch, flat, make, steps
 
 import compmodel as cm
 
+pytestmark = pytest.mark.slow
+
 
 def ids(samples):
     return torch.tensor([int(sample["id"]) for sample in samples])
