@@ -14,6 +14,7 @@ import copy
 import itertools
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -49,8 +50,8 @@ class _Transfer(NamedTuple):
 class _Control:
     """What the links of a model share with those of its subset."""
 
-    is_in_gloo = False
-    """Whether the caller's own thread is waiting in gloo."""
+    waiter: int | None = None
+    """The thread that waits in gloo itself, and not on a helper."""
     is_interrupted = False
 
 
@@ -142,9 +143,9 @@ class Links:
         self.control.is_interrupted = True
         if not self._is_shared:
             self.mesh.cut()
-            deadline = Deadline(_STUCK_SECONDS)
-            wait(lambda: not self.control.is_in_gloo or deadline.has_passed())
-            if self.control.is_in_gloo:
+            deadline, free = Deadline(_STUCK_SECONDS), (None, threading.get_ident())  # This may be a signal handler.
+            wait(lambda: self.control.waiter in free or deadline.has_passed())
+            if self.control.waiter not in free:
                 # A timeout in gloo would end the wait, but it would also end a job that was only suspended.
                 logging.getLogger("compmodel").critical(
                     "compmodel: the network failed in the middle of a message, and gloo cannot end its wait. Exiting."
@@ -153,10 +154,10 @@ class Links:
 
     def _directly(self, function: Callable[..., None], *arguments: Any) -> None:
         try:
-            self.control.is_in_gloo = True
+            self.control.waiter = threading.get_ident()
             function(*arguments)
         finally:
-            self.control.is_in_gloo = False
+            self.control.waiter = None
 
     def _merge(self, frame: torch.Tensor, parent: int | None, children: Sequence[int], sending: timedelta) -> None:
         send, recv = self.mesh.group.send, self.mesh.group.recv

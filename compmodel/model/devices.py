@@ -19,8 +19,8 @@ def _kind() -> str | None:
 
 def selected_index() -> int | None:
     """The current device, if torch has started on one. Asking before that would create a context on device 0."""
-    module: Any = getattr(torch, kind) if (kind := _kind()) else None
-    return int(module.current_device()) if kind in ("cuda", "xpu") and module.is_initialized() else None
+    modules: list[Any] = [torch.cuda, torch.xpu]
+    return next((module.current_device() for module in modules if module.is_initialized()), None)
 
 
 class Devices:
@@ -61,6 +61,6 @@ class Devices:
         """Make the rank's device torch's current one."""
         if (device := self.device).type in ("cuda", "xpu"):
             module = getattr(torch, device.type)
-            module.init()
             module.set_device(device)
+            module.init()
             self.follow_selection()

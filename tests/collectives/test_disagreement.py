@@ -104,8 +104,10 @@ def test_a_collective_in_a_dataloader_worker_is_refused(job):
         dataset.only_asks = True
         assert list(torch.utils.data.DataLoader(dataset, num_workers=1)) == [cm.get_world_size()]
         dataset.only_asks = False
+        batches = iter(torch.utils.data.DataLoader(dataset, num_workers=1))
         with pytest.raises(cm.UsageError, match="forked from a rank, such as a DataLoader worker"):
-            list(torch.utils.data.DataLoader(dataset, num_workers=1))
+            next(batches)
+        assert list(batches) == []  # That ends the worker now. The garbage collector would wait 5 s for it.
         assert cm.all_reduce(1) == cm.get_world_size()
 
     job.run(check)

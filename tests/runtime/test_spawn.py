@@ -21,6 +21,9 @@ from compmodel.transport.procfs import is_alive
 def test_a_closure_and_its_classes_from_a_command_line():
     program = """
 import dataclasses, compmodel as cm, torch
+
+pytestmark = pytest.mark.slow
+
 @dataclasses.dataclass
 class Config:
     rate: float

@@ -13,6 +13,8 @@ from support import mpiexec, run, started, torchrun, write_script
 import compmodel as cm
 from compmodel.transport.shm import segment
 
+pytestmark = pytest.mark.slow
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -256,7 +258,6 @@ def test_a_spawned_dataloader_worker_knows_its_rank_without_a_launcher(tmp_path,
     assert "rank 1's worker: 1 of 2 has [2, 3]" in output
 
 
-@pytest.mark.slow
 def test_a_rank_that_lightning_starts_knows_its_place_before_fit(tmp_path):
     pytest.importorskip("lightning_fabric")
     script = """

@@ -73,6 +73,7 @@ def with_changing_load():
     return widths
 
 
+@pytest.mark.slow
 def test_all_ranks_take_long_steps_while_any_is_busy(tmp_path):
     first, *others = run_job(3, tmp_path, "aaa", with_changing_load)
     assert len(first) == 2

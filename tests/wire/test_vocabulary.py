@@ -66,12 +66,12 @@ def merged(keys, payloads, speaker=None):
 def test_merging_frames_keeps_every_byte_and_shows_any_disagreement(parts):
     keys, payloads = zip(*parts, strict=True)
     frame = merged(keys, payloads)
-    assert frame.verdict() == (len(set(keys)) == 1, False)
+    assert frame.verdict() == (len(set(keys)) == 1, False, 0)
     assert frame.payloads(None) == list(payloads)
 
 
 def test_a_payload_too_long_for_its_stripe_raises_the_flag_for_all():
     frame = merged([bytes(8)] * 3, [b"", b"x" * 5000, b"y"])
-    assert frame.verdict() == (True, True)
+    assert frame.verdict() == (True, True, 0)
     assert frame.lengths(None) == [0, 5000, 1]
     assert merged([bytes(8)] * 3, [b"", b"x" * 5000, b""], speaker=1).payloads(1) == [b"x" * 5000]

@@ -113,8 +113,9 @@ class MessageCall(Call, Request):
         return located(error, f"rank {self.group.global_rank} was in {self.signature.text} at {self.line.site}")
 
     def report(self) -> WaitReport:
-        channel = self.engine.channel(self.key)
-        return super().report()._replace(channel=channel, number=0, ranks=self._peers())
+        # Once it is matched, it needs no call of another rank's, however long the value takes to rebuild.
+        ranks = [] if self.is_moving or self.is_done else self._peers()
+        return super().report()._replace(channel=self.engine.channel(self.key), number=0, ranks=ranks)
 
     def deadlock(self, error: DeadlockError) -> None:
         if not (self.offer or self.is_matched):

@@ -14,8 +14,12 @@ from compmodel.training.data.members import Members
 _BUILTIN = (list, tuple, range, str, bytes)
 _made_for: dict[int, Sequence[int]] = {}
 """The ranks that each live shard was made for, by its `id`."""
-_latest_builtin: dict[tuple[int, ...], Sequence[int]] = {}
-"""The same for the latest shard that takes no weak reference, by its outline."""
+_latest_builtin: dict[tuple[int, ...], tuple[Sequence[int], object]] = {}
+"""The same for the latest shard that takes no weak reference, by its outline.
+
+A short one of plain values is held too, since an equal list could well be made at its address.
+"""
+_SHORT = 1000
 
 
 def shard(sequence: Any, *, group: GroupLike = None) -> Any:
@@ -51,7 +55,7 @@ def is_shard(dataset: Any, members: Members) -> bool:
     """Whether `shard` made this very object, for the same ranks."""
     made_for = _made_for.get(id(dataset))
     if made_for is None and isinstance(dataset, _BUILTIN):
-        made_for = _latest_builtin.get(_outline(dataset))
+        made_for, _ = _latest_builtin.get(_outline(dataset), (None, None))
     return made_for is not None and list(made_for) == list(members.ranks)
 
 
@@ -63,7 +67,8 @@ def _remember(part: Any, members: Members) -> None:
     except TypeError:
         _latest_builtin.clear()
         if isinstance(part, _BUILTIN) and part:
-            _latest_builtin[_outline(part)] = members.ranks
+            is_held = len(part) <= _SHORT and {int, float, str}.issuperset(map(type, part))
+            _latest_builtin[_outline(part)] = members.ranks, part if is_held else None
 
 
 def _outline(value: Any) -> tuple[int, ...]:

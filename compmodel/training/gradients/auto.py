@@ -97,8 +97,6 @@ def auto_model(model: nn.Module, sync_bn: bool = False, *, group: GroupLike = No
     shares_buffers = False not in [ddp_options.pop(name, None) for name in ddp.BUFFER_OPTIONS]
     if uses_ddp:
         ddp.check_sync_batch_norms(model)
-        if is_world:
-            ddp_options["process_group"] = ddp.process_group_for(averager, device)
         model = ddp.wrap(model, averager, shares_buffers, ddp_options)
     else:
         Replica(model, averager, shares_buffers)

@@ -81,7 +81,7 @@ class Averager:
         self.checked = WeakIdKeyDictionary()
         """What has been checked for each optimizer."""
         self.process_group: Any = None
-        """The one that has been made for its DDPs."""
+        """The one that has been made for the buckets of its DDPs."""
         self.uneven = UnevenInputs(self.world)
         self.passes = 0
         """How many backward passes have been averaged."""

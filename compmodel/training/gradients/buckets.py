@@ -4,6 +4,7 @@ This does the job of DDP's own reducer, which cannot wait for the ranks' agreeme
 Nothing here starts a transfer on its own: the averager calls `launch_next` and `launch_rest` once all ranks agree.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from compmodel import limits, torch_private
-from compmodel.api import broadcast
+from compmodel.api import all_reduce, broadcast
 from compmodel.collectives.group import Group
 from compmodel.training.gradients.autograd import accumulator_of
 from compmodel.training.gradients.parameters import ParameterState
@@ -22,6 +23,8 @@ CommHook = Callable[["GradBucket"], "torch.futures.Future[Any]"]
 
 # The first bucket is small, so that the transfers start early.
 _FIRST_BUCKET_BYTES = limits.MIB
+# How long a rank waits for a hook before it looks whether its peers are alive.
+_POLL_SECONDS = 0.5
 
 
 @dataclass
@@ -137,12 +140,12 @@ class Bucket:
 class Reducer:
     """The buckets of one model, in the order in which its gradients arrived when they were first used."""
 
-    def __init__(
-        self, world: Group, process_group: Any, number: int, capacities: Sequence[int], uses_views: bool
-    ) -> None:
+    def __init__(self, world: Group, number: int, capacities: Sequence[int], uses_views: bool) -> None:
         self.number = number
         """The same on every rank."""
         self.hook: CommHook | None = None
+        self.process_group: Any = None
+        """It carries the buckets, unless a hook does."""
         self.may_overlap: bool | None = None
         """Whether the model's backward pass makes no collective, which ranks could reach at unlike points."""
         self.accumulators: Callable[[], dict[ParameterState, Any] | None] = lambda: None
@@ -151,7 +154,6 @@ class Reducer:
         self.launched = 0
         """How many buckets are on their way. It is the same on every rank, also after a pass that failed."""
         self._world, self._capacities, self._uses_views = world, capacities, uses_views
-        self._process_group = process_group
         self._arrived: dict[ParameterState, None] = {}
         self._awaited: list[ParameterState] | None = None
         self._graph_tasks: set[int] = set()
@@ -191,7 +193,7 @@ class Reducer:
         with torch.no_grad():
             # Divided before the sum, which may overflow in half precision. A hook does that itself.
             bucket.fill(1 if self.hook else 1 / self._world.size, self._uses_views)
-            bucket.launch(self.hook, self._process_group, self.launched, bucket is self.buckets[-1])
+            bucket.launch(self.hook, self.process_group, self.launched, bucket is self.buckets[-1])
         self.launched, self._awaited = self.launched + 1, None
 
     def launch_rest(self, used: Mapping[ParameterState, torch.Tensor], src: int) -> None:
@@ -223,6 +225,8 @@ class Reducer:
     def finish(self, wanted: Mapping[ParameterState, object]) -> None:
         """Wait for the launched buckets, write their means to the `wanted` gradients, and prepare for the next pass."""
         launched = self.buckets[: self.launched]
+        if self.hook and launched and not (launched[0].kind[1].type == "cuda" and "nccl" in dist.get_backend_config()):
+            self._wait_for_hooks([bucket.future for bucket in launched if bucket.future])
         self._is_reentrant = len(self._graph_tasks) > 1
         self.restart()
         self.launched = 0
@@ -236,6 +240,14 @@ class Reducer:
         self._arrived, self._awaited, self._graph_tasks = {}, None, set()
         for bucket in self.buckets if self._uses_views else ():
             bucket.wait()
+
+    def _wait_for_hooks(self, futures: Sequence["torch.futures.Future[Any]"]) -> None:
+        """A hook may use gloo, which tells only the neighbours of a rank that dies. A checked call tells every rank."""
+        events = [threading.Event() for _ in futures]
+        for future, event in zip(futures, events, strict=True):
+            future.add_done_callback(lambda _, event=event: event.set())  # type: ignore[misc]
+        while not all_reduce(all(e.wait(_POLL_SECONDS) for e in events), "all", group=self._world, tag="buckets"):
+            pass
 
 
 def capacities_of(ddp: Any) -> list[int]:

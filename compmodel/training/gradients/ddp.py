@@ -19,7 +19,6 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from compmodel.api import assert_same, barrier
-from compmodel.collectives.group import Group
 from compmodel.runtime import standalone
 from compmodel.runtime.session import current
 from compmodel.torch_private import IdleReducer, ddp_ignored_names, never_compiled, store_of
@@ -53,23 +52,19 @@ def wrap(module: nn.Module, averager: Averager, shares_buffers: bool, options: d
     return ddp
 
 
-def process_group_for(averager: Averager, device: torch.device) -> Any:
-    """The group for a DDP on all ranks: the default one on NCCL, and otherwise one on compmodel's backend."""
-    if _is_checked(dist.group.WORLD) or _runs_on_device(dist.group.WORLD, device.type):
-        return dist.group.WORLD
-    if store_of(averager.process_group) is None:
+def _group_for_buckets(ddp: Any, averager: Averager) -> Any:
+    """The wrapper's group, unless that is gloo's, where a wait would not end when a rank dies.
+
+    Then all ranks make one on compmodel's backend. Some of the ranks cannot, so they get `None`.
+    """
+    group = ddp.process_group
+    if f"{ddp.device_type}:gloo" not in dist.get_backend_config(group) or hasattr(group, "members"):
+        return group
+    if group is dist.group.WORLD and store_of(averager.process_group) is None:
         timeout = timedelta(seconds=min(averager.world.timeout, 1e8))
-        averager.process_group = dist.new_group(timeout=timeout, backend="compmodel", group_desc="auto_model")
+        averager.process_group = dist.new_group(timeout=timeout, backend="compmodel")
         standalone.end_with_session(averager.process_group)
     return averager.process_group
-
-
-def _is_checked(process_group: Any) -> bool:
-    return isinstance(getattr(process_group, "members", None), Group)
-
-
-def _runs_on_device(process_group: Any, device_type: str) -> bool:
-    return device_type != "cpu" and f"{device_type}:gloo" not in dist.get_backend_config(process_group)
 
 
 class _Accumulators(dict[ParameterState, Any]):
@@ -86,7 +81,6 @@ class _Wrapper(IdleReducer):
         self._accumulators = _Accumulators({s: accumulator_of(p) for p in learning if (s := state_of(p))})
         self._reducer = Reducer(
             averager.world,
-            ddp.process_group,
             next(averager.reducer_numbers),
             capacities_of(ddp),
             ddp.gradient_as_bucket_view,
@@ -95,11 +89,11 @@ class _Wrapper(IdleReducer):
         if any(isinstance(part, nn.SyncBatchNorm | SyncBatchNorm) for part in ddp.modules()):
             self._reducer.may_overlap = False
         is_large = sum(parameter.nbytes for parameter in learning) > min(SMALL_BYTES, ddp.bucket_bytes_cap)
-        overlap_pays = ddp.device_type != "cpu" or (is_large and not averager.world.uses_shared_memory)
-        # A wait in gloo itself would not end when a rank dies.
-        if overlap_pays and (_is_checked(ddp.process_group) or _runs_on_device(ddp.process_group, ddp.device_type)):
+        if ddp.device_type != "cpu" or (is_large and not averager.world.uses_shared_memory):
+            self._reducer.process_group = _group_for_buckets(ddp, averager)
+        if self._reducer.process_group is not None:
             replica.reducer = self._reducer
-        for name in ("register_comm_hook", "join", "join_hook", "_check_default_group"):
+        for name in ("register_comm_hook", "join", "join_hook"):
             setattr(ddp, name, _Method(ddp, name))
         ddp.register_forward_hook(_after_forward)
 
@@ -109,9 +103,6 @@ class _Wrapper(IdleReducer):
         if self._reducer.hook:
             raise RuntimeError("register_comm_hook can only be called once.")
         self._reducer.hook, self._replica.reducer = functools.partial(hook, state), self._reducer
-
-    def _check_default_group(self) -> None:
-        """DDP would refuse to be copied or saved on any other group. Its copy is on the default one."""
 
     def join(self, *args: bool, **options: bool) -> Any:
         return join(self._replica.averager, *args, **options)

@@ -63,7 +63,7 @@ class Reporter:
         self.sources: set[Source] = set()
         self.page: page.Page | None = None
         self._users, self._jobs, self._helpers = 0, list[Job](), HelperThreads()
-        self._reading, self._questions = threading.Lock(), itertools.count()
+        self._reading, self._questions = threading.RLock(), itertools.count()
         self._answers: dict[int, dict[int, RankReport]] = {}
         self._active_at = self._surveyed_at = time.monotonic()
         self._is_surveying, self._warned_of = False, list[float]()

@@ -4,6 +4,7 @@ Handing each wait to another thread would double the latency, so the caller wait
 """
 
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -41,7 +42,10 @@ class _Watchdog:
                 signals = b""
             ctrl_c = signal.SIGINT in signals and signal.getsignal(signal.SIGINT) is signal.default_int_handler
             for poll in list(self.polls):
-                poll(ctrl_c)
+                try:
+                    poll(ctrl_c)
+                except Exception:  # Without this thread, no wait inside a backend would time out.
+                    logging.getLogger("compmodel").exception("compmodel: a check of the watchdog has failed")
 
     def can_stop(self) -> bool:
         """Only the main thread can take the wakeup descriptor back."""

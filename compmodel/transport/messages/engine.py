@@ -107,6 +107,7 @@ class MessageEngine:
         """Those that the sender may still cancel."""
         monitor.reporter.sources.add(self)
         if inbox:
+            self._wakers.append(PipeWaker(inbox))
             watchdog.watch(self._tick)
 
     def connect(self, peer: int) -> Connection:
@@ -284,9 +285,9 @@ class MessageEngine:
                 waker.sleep(left)
                 self.progress()
         finally:
-            request.waker = None
-            if not self.failure:
-                self._wakers.append(waker)
+            with self.lock:
+                request.waker = None
+                waker.close() if self.failure else self._wakers.append(waker)
         return request.has_news
 
     def progress(self) -> None:
@@ -344,7 +345,8 @@ class MessageEngine:
                 connection.close()
             if inbox:
                 inbox.close()
-            self._wakers.clear()
+            while self._wakers:
+                self._wakers.pop().close()
             self._sends.clear()
         close_model()
         deadline = Deadline(_FLUSH_SECONDS / 4)

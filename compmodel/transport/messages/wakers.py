@@ -16,6 +16,8 @@ class Waker(Protocol):
 
     def wake(self) -> None: ...
 
+    def close(self) -> None: ...
+
 
 class QueueWaker:
     """For a rank whose packets all come through other threads."""
@@ -32,6 +34,9 @@ class QueueWaker:
     def wake(self) -> None:
         self._wakeups.put(None)
 
+    def close(self) -> None:
+        """It holds nothing."""
+
 
 class PipeWaker:
     """Also wakes when the rank's pipe has a packet, or a peer's full pipe has room."""
@@ -39,9 +44,6 @@ class PipeWaker:
     def __init__(self, inbox: Inbox) -> None:
         self._inbox, self._pipe = inbox, inbox.pipe.fileno()
         self._event = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-
-    def __del__(self, close: object = os.close) -> None:
-        close(self._event)  # type: ignore[operator]
 
     def sleep(self, seconds: float) -> None:
         poller = select.poll()
@@ -55,3 +57,6 @@ class PipeWaker:
 
     def wake(self) -> None:
         os.eventfd_write(self._event, 1)
+
+    def close(self) -> None:
+        os.close(self._event)

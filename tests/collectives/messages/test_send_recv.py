@@ -266,6 +266,7 @@ def test_finalize_ends_pending_calls_and_leaves_nothing(pair):
         def held():
             cm.finalize()
             gc.collect()
+            time.sleep(0.1)  # gloo closes its sockets on its own thread.
             return psutil.Process().num_fds(), sorted(thread.name for thread in threading.enumerate())
 
         def use():

@@ -412,7 +412,7 @@ def test_ranks_out_of_step_are_told(pair):
         (range(4), {"batch_size": 2, "shuffle": True, "sampler": [0]}, ValueError, "both choose the order"),
         (range(4), {"batch_size": 2, "batch_sampler": [[0]]}, ValueError, "neither batch_size"),
         (range(4), {"batch_size": 2, "split": "rows"}, ValueError, "split='rows' is not one of"),
-        (range(4), {"batch_size": 2, "group": [0]}, ValueError, "not a compmodel group"),
+        (range(4), {"batch_size": 2, "group": [0]}, ValueError, "is not a group"),
         (torch.utils.data.DataLoader(range(4)), {"batch_size": 2}, TypeError, "this is a loader"),
         (Stream(4), {}, ValueError, "split='batches' if the stream makes"),
         (range(4), {"batch_size": 2, "sampler": DistributedSampler(range(4), 2, 1)}, ValueError, "rank 1 of 2"),

@@ -127,6 +127,8 @@ def outlive_a_rank(wrapper, moment, folder):
         model.register_comm_hook(None, hook)
     good_pass(model)
     armed = True
+    if moment == "bucket" and cm.get_rank() == 1:
+        torch.distributed.all_reduce = lambda *_, **__: die()
     # The pool ends the survivors soon after a death, so they answer in files.
     with pytest.raises(cm.PeerError, match="rank 1"), in_mid_pass(model, die if moment == "pass" else lambda: None):
         model(own(noise(6, 4))).sum().backward()
@@ -134,7 +136,7 @@ def outlive_a_rank(wrapper, moment, folder):
 
 
 @on_gloo
-@pytest.mark.parametrize(("moment", "size"), [("pass", 3), ("transfer", 3), ("transfer", 2)])
+@pytest.mark.parametrize(("moment", "size"), [("pass", 3), ("bucket", 3), ("transfer", 3), ("transfer", 2)])
 def test_a_rank_that_is_killed_is_named(rank_pools, tmp_path, monkeypatch, moment, size):
     monkeypatch.setattr("compmodel.runtime.pool._FAILURE_SECONDS", AT_ONCE)
     with pytest.raises(cm.PeerError, match="rank 1"):

@@ -99,6 +99,24 @@ def test_a_poll_is_left_to_its_own_timeout(pair):
     pair.run(check)
 
 
+class SlowToRebuild:
+    def __getstate__(self):
+        return 2.5
+
+    def __setstate__(self, seconds):
+        time.sleep(seconds)
+
+
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_a_message_that_is_slow_to_rebuild_is_no_deadlock(pair):
+    def check():
+        cm.allow(SlowToRebuild)
+        cm.recv(0) if cm.get_rank() else cm.send(SlowToRebuild(), 1)
+        cm.barrier()
+
+    pair.run(check)
+
+
 def waiting(rank, name, ranks, number=0, timeout=None, **more):
     wait = WaitReport(name, name, "", "group", number, ranks, timeout, seen_at=rank)
     return RankReport(rank, "host", waits=[wait], is_blocked=True, **{"issued": {"group": number}, **more})
