@@ -16,6 +16,8 @@ from torch import nn
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+_HOLDS_WORK = torch.__version__ >= "2.7"
+
 # Autograd
 
 
@@ -165,6 +167,20 @@ def rename_backend(process_group: Any, backend: Any) -> None:
     world = dist.distributed_c10d._world
     world.pg_map[process_group] = backend, store_of(process_group)
     world.pg_backend_config[process_group] = str(dist.distributed_c10d.BackendConfig(backend))
+
+
+def lasting(work: Any) -> Any:
+    """What a process group's method must return for a `Work` that is written in Python.
+
+    Before torch 2.7 a caller in C++ lets the Python object die, and then waits for ever on what is left.
+    """
+    if _HOLDS_WORK:
+        return work
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = (name for name in modules if not name.startswith(("compmodel.", "torch._dynamo", "torch._compile")))
+    if next(callers, None) == dist.distributed_c10d.__name__:
+        return work
+    return torch._C._distributed_c10d._create_work_from_future(work.get_future())  # type: ignore[attr-defined]
 
 
 def abort_default_group() -> None:

@@ -1,7 +1,7 @@
 """A `ProcessGroup` on a compmodel group. It translates torch's arguments, and gives threads their turns."""
 
 # torch's stubs give each method several overloads, which one method serves here.
-# mypy: disable-error-code="assignment, override"
+# mypy: disable-error-code="assignment, no-any-return, override"
 
 import functools
 import weakref
@@ -22,7 +22,7 @@ from compmodel.collectives.ops import reduce
 from compmodel.collectives.ops import tensors as ops
 from compmodel.collectives.ops.barrier import BARRIER
 from compmodel.collectives.signature import BitwiseOp, Operation
-from compmodel.torch_private import is_profiling, never_compiled
+from compmodel.torch_private import is_profiling, lasting, never_compiled
 from compmodel.waiting import Deadline, wait
 from compmodel.wire.buffers.cuda import on_own_stream
 
@@ -182,9 +182,9 @@ class CompmodelGroup(dist.ProcessGroup):
     supports_splitting = supports_coalescing = False
 
     @never_compiled
-    def _start(self, operation: Operation, arguments: tuple[Any, ...], value: Any, outputs: Any, opts: Any) -> Work:
+    def _start(self, operation: Operation, arguments: tuple[Any, ...], value: Any, outputs: Any, opts: Any) -> Any:
         if outputs and outputs[0].is_meta:
-            return completed(outputs)
+            return lasting(completed(outputs))
         timeout = getattr(opts, "timeout", None)
         timeout = timeout if timeout and timeout.days >= 0 else None  # It is negative unless it has been set.
         line = self._activity.record(operation.name)
@@ -198,12 +198,12 @@ class CompmodelGroup(dist.ProcessGroup):
             return _DONE
         if self._queue.is_current_thread():  # In a future's callback, as in PowerSGD. All ranks are at the same point.
             job()
-            return completed(outputs)
+            return lasting(completed(outputs))
         if is_profiling():  # The profiler does not follow it to another thread.
             profiled(operation.name).close()
         future = CallFuture(None, self._activity, self._queue.run)
         self._queue.submit(in_callers_modes(on_own_stream(job)), future)
-        return Work(future, outputs)
+        return lasting(Work(future, outputs))
 
     def _root(self, opts: Any, root: int) -> Any:
         return self._global(opts if type(opts) is int else getattr(opts, "rootRank", root))
@@ -237,7 +237,7 @@ def _plain(tensor: Any) -> Any:
 def _one_dense(tensors: Any) -> torch.Tensor:
     if len(tensors := _listed(tensors)) != 1 or tensors[0].layout is not torch.strided:
         raise ValueError("send and recv take one dense tensor")
-    return tensors[0].data  # type: ignore[no-any-return]
+    return tensors[0].data
 
 
 def _op_name(opts: Any, op: Any) -> str:

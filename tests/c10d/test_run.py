@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import run, started, torchrun, write_script
+from support import needs_fsdp2, run, started, torchrun, write_script
 
 from compmodel import cli
 
@@ -17,7 +17,12 @@ RUN = ["-m", "compmodel", "run"]
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "package"),
-    [("torch", "torchmetrics"), ("accelerate", "accelerate"), ("lightning", "lightning"), ("trainer", "transformers")],
+    [
+        pytest.param("torch", "torchmetrics", marks=needs_fsdp2),
+        ("accelerate", "accelerate"),
+        ("lightning", "lightning"),
+        ("trainer", "transformers"),
+    ],
 )
 def test_an_unchanged_script_gives_what_it_gives_on_gloo(tmp_path, program, package):
     pytest.importorskip(package)

@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from support import needs_fsdp2
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
@@ -134,7 +135,8 @@ def test_a_compiled_model_and_step_with_a_hook(rank_pools):
     start(rank_pools, 2, "backend").run(check)
 
 
-def test_no_sync_and_the_broadcasts_on_fsdp2(rank_pools):
+@needs_fsdp2
+def test_no_sync_on_fsdp2(rank_pools):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
