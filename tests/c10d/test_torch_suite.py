@@ -17,6 +17,8 @@ GLOOS_WORDING = {
     "test_monitored_barrier_gloo_subgroup": "looks for 'failed to pass monitoredBarrier'",
     "test_monitored_barrier_gloo_rank_0_timeout": "looks for 'timed out in monitoredBarrier', after a timeout of 0",
 }
+# It passes by compmodel's own name.
+GLOOS_NAME = {"test_ddp_logging_data_cpu": "compares get_backend() with the name that DDP's C++ has logged"}
 
 
 def outcomes(mode, folder):
@@ -34,5 +36,5 @@ def test_by_its_own_name(tmp_path):
 
 def test_under_gloos_name_which_adds_the_tests_that_ask_for_gloo(tmp_path):
     passed, failed = outcomes("replaced", tmp_path)
-    assert {name: outcome for name, outcome in failed.items() if name not in GLOOS_WORDING} == {}
+    assert {name: outcome for name, outcome in failed.items() if name not in GLOOS_WORDING | GLOOS_NAME} == {}
     assert len(passed) >= 80

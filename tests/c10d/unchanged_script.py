@@ -119,6 +119,9 @@ def with_trainer():
 if __name__ == "__main__":
     computed = globals()[f"with_{PROGRAM}"]()
     dist.barrier()
+    kind = type(dist.group.WORLD).__name__
     if RANK == 0:
-        print("\nresult", json.dumps([type(dist.group.WORLD).__name__, computed]))
+        print("\nresult", json.dumps([kind, computed]), flush=True)
     dist.destroy_process_group()
+    if kind == "ProcessGroup":  # One of gloo's threads may abort the process if Python ends while it frees a tensor.
+        os._exit(0)

@@ -200,22 +200,21 @@ class GroupMessages:
             raise ValueError(f"{argument} must be another rank than this one, which is rank {me}")
         if not self.are_supported:
             raise NotSupportedError(f"{type(self._comm.model).__name__} has no send or recv. Use broadcast or scatter.")
-        connections = self._connect(peers, waits=operation is RECV_ANY)
+        connections = self.connect(peers, waits=operation is RECV_ANY)
         if len(self._addresses) > 4 * len(ranks) + 256:
             self._addresses.clear()
         address = signature, self._prefix + digest(check_tag(tag)), None if operation is RECV_ANY else connections[0]
         self._addresses[operation, peer, tag, type(peer), type(tag)] = address
         return address
 
-    def _connect(self, ranks: Sequence[int], waits: bool) -> list[Connection]:
+    def connect(self, ranks: Sequence[int], waits: bool) -> list[Connection]:
+        """The connections to some members."""
         known = set(self.engine.connections)
         connections = [self.engine.connect(self.engine.monitor.ranks.index(rank)) for rank in ranks]
         if new := [each for each in connections if not (each.is_local or each.peer in known)]:
             self._connected_at = time.monotonic()
             if waits:  # So that the oldest of the messages that are waiting is taken first.
-                wait(
-                    lambda: all(each.is_heard for each in new) or self.seconds_to_connect() < _CONNECTING_SECONDS * 0.8
-                )
+                wait(lambda: all(each.is_heard for each in new) or self.seconds_to_connect() < 0)
         return connections
 
     def _encode(self, value: Any, emit: Any) -> Any:

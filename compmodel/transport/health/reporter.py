@@ -190,7 +190,9 @@ class Reporter:
         deadline = Deadline(_ANSWER_SECONDS + (2 * job.courier.interval if job.courier and is_remote else 0))
 
         def is_done() -> bool:
-            self._read_page()  # This may be the watchdog's thread.
+            # This may be the watchdog's thread, which also answers for the other ranks of this process, if it has any.
+            for reporter in _reporters.copy().values():
+                reporter._read_page()
             return all(rank in answers for rank in ranks) or deadline.has_passed() or job is not self._job
 
         try:
