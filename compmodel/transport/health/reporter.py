@@ -26,7 +26,7 @@ from compmodel.transport.health.stacks import program_threads
 from compmodel.transport.procfs import Handle
 from compmodel.waiting import Deadline, HelperThreads, wait
 
-_ANSWER_SECONDS = 1.0
+_ANSWER_SECONDS, _POLL_SECONDS = 1.0, 0.03
 _MOST_ASKED = 8
 # A wait is surveyed when it is this old, and ever more rarely after that. Higher ranks give the lower ones time.
 _SURVEY_SECONDS, _SECONDS_FOR_A_DOUBLING, _SECONDS_FOR_A_RANK, _LONGEST_PAUSE = 1.0, 0.15, 0.002, 20.0
@@ -190,6 +190,7 @@ class Reporter:
         deadline = Deadline(_ANSWER_SECONDS + (2 * job.courier.interval if job.courier and is_remote else 0))
 
         def is_done() -> bool:
+            time.sleep(_POLL_SECONDS)
             # This may be the watchdog's thread, which also answers for the other ranks of this process, if it has any.
             for reporter in _reporters.copy().values():
                 reporter._read_page()
@@ -198,7 +199,7 @@ class Reporter:
         try:
             for rank in (*ranks, *also):
                 self._post(job, {"question": number, "from": self.rank, "stacks": stacks}, rank)
-            wait(is_done)
+            wait(is_done, pause=0)
         finally:
             del self._answers[number]
         return answers.copy()
