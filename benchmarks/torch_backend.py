@@ -27,8 +27,9 @@ def calls(count):
     whole, other = (torch.full((count,), RANK + 1.0) for _ in range(2))
     part, parts = torch.full((count // SIZE,), RANK + 1.0), list(other.split(count // SIZE))
 
-    def neighbours(group, n):
-        return (dist.send if (n + RANK) % 2 else dist.recv)(whole, RANK ^ 1, group)
+    def across(group, n):
+        """Between the two halves of the ranks, which on two hosts are the hosts."""
+        return (dist.send if (n + 2 * RANK // SIZE) % 2 else dist.recv)(whole, (RANK + SIZE // 2) % SIZE, group)
 
     def only_on(root):
         return parts if root == RANK else None
@@ -43,7 +44,7 @@ def calls(count):
         "all_to_all_single": lambda group, n: dist.all_to_all_single(other, whole, group=group),
         "gather": lambda group, n: dist.gather(part, only_on(n % SIZE), n % SIZE, group),
         "scatter": lambda group, n: dist.scatter(part, only_on(n % SIZE), n % SIZE, group),
-        "send": neighbours,
+        "send": across,
     }
 
 
