@@ -17,12 +17,12 @@ from support import leftovers, run, started, torchrun, write_script
 import compmodel as cm
 from compmodel.transport.procfs import is_alive
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_closure_and_its_classes_from_a_command_line():
     program = """
 import dataclasses, compmodel as cm, torch
-
-pytestmark = pytest.mark.slow
 
 @dataclasses.dataclass
 class Config:
