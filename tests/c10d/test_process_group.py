@@ -256,13 +256,10 @@ def test_as_the_default_group_with_each_store_and_nothing_is_left(pair, tmp_path
         assert not (tmp_path / "2").exists()
         with pytest.raises(ValueError, match="serve only a whole group"):
             dist.init_process_group("cpu:compmodel,cuda:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        kept = torch.ones(1)  # torch 2.6 hangs if gloo's thread frees a tensor while the group is destroyed.
         for backend in ("cpu:gloo", None):  # torch's own choices stay as they were.
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-            assert (dist.barrier(), dist.all_reduce(torch.ones(1)), type(dist.group.WORLD)) == (
-                None,
-                None,
-                dist.ProcessGroup,
-            )
+            assert (dist.barrier(), dist.all_reduce(kept), type(dist.group.WORLD)) == (None, None, dist.ProcessGroup)
             dist.destroy_process_group()
 
     pair.run(check)
