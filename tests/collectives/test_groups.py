@@ -153,7 +153,9 @@ def test_groups_of_the_same_ranks_are_independent(pair):
 
 def held():
     process = psutil.Process()
-    return process.num_fds(), process.num_threads(), sum("compmodel" in m.path for m in process.memory_maps(False))
+    # The watchdog opens files of /proc for a moment, and on a busy host it may be caught with one.
+    files = min(time.sleep(0.03) or process.num_fds() for _ in range(5))
+    return files, process.num_threads(), sum("compmodel" in m.path for m in process.memory_maps(False))
 
 
 @on_backends_with_groups

@@ -84,7 +84,8 @@ def python(tmp_path):
     ids=["srun", "srun with MPI", "mpiexec in an allocation"],
 )
 def test_two_nodes_with_unequal_rank_counts(slurm, python, launcher, backend, found):
-    output = slurm(*launcher, *python, backend, env={"COMPMODEL_SHM": "0"})
+    # With all of UCX's transports, MPICH's address can be longer than what SLURM's PMI reads at once.
+    output = slurm(*launcher, *python, backend, env={"COMPMODEL_SHM": "0", "UCX_TLS": "tcp"})
     assert reports(output) == [f"report {found} {place}" for place in THREE_RANKS]
     assert "was not matched" not in output  # What MPICH says of a message that is never received.
 
