@@ -19,6 +19,7 @@ import compmodel as cm
 from compmodel import limits
 from compmodel.collectives.background import Background, CallFuture
 from compmodel.transport.health.activity import Activity
+from compmodel.transport.two_level import TwoLevelPath
 
 # Horovod cannot pass notes, so with shared memory off it cannot tell which of several ranks it is waiting for.
 BLAMED = "(one of )?ranks? .*1" if BACKEND == "horovod" else "rank 1"
@@ -188,6 +189,28 @@ def test_ctrl_c_ends_a_wait(pair, tmp_path):
         (tmp_path / "interrupted").touch()
 
     pair.run(check, timeout=30)
+
+
+@pytest.mark.parametrize("trio", ["abb"], indirect=True)
+def test_a_rank_that_comes_late_to_a_later_round_of_a_call_is_told_who_gave_it_up(trio, tmp_path):
+    def check():
+        rank, pids, stages = cm.get_rank(), cm.all_gather(os.getpid()), TwoLevelPath._all_to_all
+
+        def late(*arguments):
+            time.sleep(0.3)
+            os.kill(pids[1], signal.SIGINT)
+            wait_for(tmp_path / "interrupted")
+            return stages(*arguments)
+
+        with (
+            mock.patch.object(TwoLevelPath, "_all_to_all", late if rank == 2 else stages),
+            pytest.raises(KeyboardInterrupt if rank == 1 else cm.PeerError) as caught,
+        ):
+            cm.all_to_all([torch.ones(20_000)] * 3)
+        (tmp_path / "interrupted").touch()
+        return getattr(caught.value, "ranks", None)
+
+    assert trio.run(check, timeout=30) == [(1,), None, (1,)]
 
 
 @pytest.mark.parametrize("pair", ["shm"], indirect=True)

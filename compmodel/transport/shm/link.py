@@ -30,7 +30,7 @@ from compmodel.wire.messages import Message
 _HEADER = struct.Struct("<8sQQ?I")
 _HEADER_BYTES = _HEADER.size
 _write_header, _read_header = _HEADER.pack_into, _HEADER.unpack_from
-_NO_KEY = bytes(8)
+_NO_KEY, _WITHDRAWN = bytes(8), b"withdraw"
 # Reading a semaphore takes about 40 ns. Falling asleep and being woken takes a thousand times that.
 _SPINS = 5000
 # On a busy host a peer may have no core, and spinning spends this rank's own time slice.
@@ -98,6 +98,8 @@ class ShmLink(DataPath, Link):
                 continue
             their_key, length, _, is_busy, their_wait = _read_header(memory, slot)
             if their_key != key:
+                if their_key == _WITHDRAWN:  # So that rank has not come after all, and its status is about to say why.
+                    self._sleep_on(call, semaphore)
                 return None
             if is_busy:
                 is_wide = True
@@ -186,7 +188,9 @@ class ShmLink(DataPath, Link):
             wait(partial(_acquire, semaphore, min(limits.CHECK_SECONDS, call.timeout)), check, pause=0)
         except BaseException:
             # A peer that comes late must not complete a call that this rank has given up.
-            _write_header(self._memory, self._sides[self.step & 1].mine, _NO_KEY, 0, self.step, False, 0)
+            # Only the key changes, or one that is reading now could pair the old key with another length.
+            mine = self._sides[self.step & 1].mine
+            self._memory[mine : mine + len(_WITHDRAWN)] = _WITHDRAWN
             raise
         self.waited += deadline.waited
 
