@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compmodel import torch_private
+from compmodel import limits, torch_private
 from compmodel.model import PeerLost, Wait
 from compmodel.waiting import Deadline, HelperThreads, wait
 
@@ -37,7 +37,7 @@ _PROBE_SECONDS, _JOIN_SECONDS = 0.25, 0.2
 # A transfer that was complete when its connection closed has this many probes to be seen so.
 _PROBES_AFTER_CLOSING = 4
 _STUCK_SECONDS = 10.0
-_UNUSED_TAG = 2**31 - 1
+_UNUSED_TAG, _FRAME_TAG = 2**31 - 1, 2**30
 
 PeerTensor = tuple[int, torch.Tensor]
 
@@ -61,6 +61,8 @@ class Mesh:
     def __init__(self, group: Any) -> None:
         self.group, self.helpers = group, HelperThreads()
         self._tags_taken = [0] * group.size()
+        self.next_frames: dict[int, tuple[torch.Tensor, Any]] = {}
+        """For each rank that has been a child of this one: the memory for its next frame, and that receive."""
 
     def take_tags(self, ranks: Sequence[int]) -> list[int]:
         """A new tag for each rank. Two ranks count alike, as they make groups in one order."""
@@ -86,6 +88,7 @@ class Mesh:
         self.cut()
         self.helpers.close(_JOIN_SECONDS)
         self.group = None
+        self.next_frames.clear()
 
 
 class Links:
@@ -94,8 +97,7 @@ class Links:
     def __init__(self, mesh: Mesh, ranks: Sequence[int], is_shared: bool) -> None:
         self.mesh, self._ranks, self._tags, self._is_shared = mesh, ranks, mesh.take_tags(ranks), is_shared
         self.control = _Control()
-        self._awaited = 0
-        self._incoming = torch.empty(0, device="cpu")
+        self._awaited, self._frame_bytes = 0, limits.FRAME_BYTES
 
     @property
     def ranks(self) -> Sequence[int]:
@@ -110,13 +112,11 @@ class Links:
 
     def merge(self, frame: torch.Tensor, parent: int | None, children: Sequence[int]) -> None:
         """This rank's part in passing a maximum up a tree, and down again."""
-        if self._incoming.shape != frame.shape:
-            with torch.inference_mode(False):
-                self._incoming = torch.empty_like(frame)
         if self._is_shared or frame.nbytes > _WHOLE_BYTES:
-            self._on_helper(partial(self._merge, frame, parent, children, FOREVER))
+            self._on_helper(partial(self._merge, frame, parent, children, FOREVER, None))
         else:
-            self._directly(self._merge, frame, parent, children, _WRITTEN)
+            tag = _FRAME_TAG if frame.nbytes == self._frame_bytes else None
+            self._directly(self._merge, frame, parent, children, _WRITTEN, tag)
 
     def start(self, incoming: Sequence[PeerTensor], outgoing: Sequence[PeerTensor]) -> Wait:
         """Start to receive and to send, all at once. Empty tensors are left out."""
@@ -159,25 +159,35 @@ class Links:
         finally:
             self.control.waiter = None
 
-    def _merge(self, frame: torch.Tensor, parent: int | None, children: Sequence[int], sending: timedelta) -> None:
-        send, recv = self.mesh.group.send, self.mesh.group.recv
+    def _merge(
+        self, frame: torch.Tensor, parent: int | None, children: Sequence[int], sending: timedelta, tag: int | None
+    ) -> None:
+        """If frames have a `tag` of their own, a parent says with each answer that it is ready for the next.
+
+        gloo sends only once the receiver has said so, which would cost a round trip whenever the parent comes last.
+        The two then also take turns to write. When both do at once, gloo's thread may spin for a whole time slice.
+        """
+        send, recv, next_frames, taken = self.mesh.group.send, self.mesh.group.recv, self.mesh.next_frames, []
         for child in children:
-            self._wait(FOREVER, self._start(recv, self._incoming, child))
-            torch.maximum(frame, self._incoming, out=frame)
+            incoming, work = (tag and next_frames.get(self._ranks[child])) or (torch.empty_like(frame), None)
+            self._wait(FOREVER, _Transfer(child, work) if work else self._start(recv, incoming, child, tag))
+            torch.maximum(frame, incoming, out=frame)
+            taken.append((child, incoming))
         if parent is not None:
-            # gloo sends only once the receiver has said that it is ready, so that is said first. The answer cannot
-            # overwrite the frame early, because the parent makes it from the frame.
-            answer, question = self._start(recv, frame, parent), self._start(send, frame, parent)
+            # The answer cannot overwrite the frame early, because the parent makes it from the frame.
+            answer, question = self._start(recv, frame, parent, tag), self._start(send, frame, parent, tag)
             # The answer first: a closed connection wakes that wait, and an answer proves that the question has left.
             self._wait(FOREVER, answer)
             self._wait(sending, question)
-        for child in reversed(children):  # Each said that it was ready before it sent its frame.
-            self._wait(sending, self._start(send, frame, child))
+        for child, incoming in reversed(taken):  # Each said that it was ready before it sent its frame.
+            if tag:
+                next_frames[self._ranks[child]] = incoming, self._start(recv, incoming, child, tag).work
+            self._wait(sending, self._start(send, frame, child, tag))
 
-    def _start(self, begin: Any, tensor: torch.Tensor, peer: int) -> _Transfer:
+    def _start(self, begin: Any, tensor: torch.Tensor, peer: int, tag: int | None = None) -> _Transfer:
         self._raise_if_interrupted()
         try:
-            return _Transfer(peer, begin([tensor], self._ranks[peer], self._tags[peer]))
+            return _Transfer(peer, begin([tensor], self._ranks[peer], tag or self._tags[peer]))
         except RuntimeError as error:
             raise PeerLost(peer) from error
 
