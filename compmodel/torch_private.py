@@ -77,6 +77,11 @@ def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) 
         torch._foreach_copy_(tuple(targets), tuple(sources))
 
 
+def to_cpu(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Each tensor on the host, in row-major order. A device that computes on demand runs one graph for all."""
+    return [tensor.resolve_conj().resolve_neg().contiguous() for tensor in torch._to_cpu(tuple(tensors))]
+
+
 def norm_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """The Euclidean norm of each tensor."""
     return torch._foreach_norm(tuple(tensors)) if tensors else ()
@@ -262,6 +267,27 @@ def is_fsdp1_parameter(parameter: torch.Tensor) -> bool:
 def join_expects_backward(ddp: Any) -> bool:
     """On a rank that has left torch's `Join`: answer DDP's forward pass, and say whether the others will average."""
     return bool(ddp._check_global_requires_backward_grad_sync(is_joined_rank=True))
+
+
+def leads_join(joinable: Any) -> bool:
+    """Whether each forward pass of a member of torch's `Join` answers one count of the ranks that have batches."""
+    return bool(joinable._join_config.enable and joinable._join_config.is_first_joinable)
+
+
+@functools.cache
+def announce_join_counts() -> None:
+    """Have torch's `Join` call `before_count` on the hooks that have it, before it counts the ranks with batches."""
+    from torch.distributed.algorithms.join import Join
+
+    count = Join._get_num_nonjoined_procs
+
+    def announced(join: Any) -> Any:
+        for hook in join._join_hooks:
+            if hasattr(hook, "before_count"):
+                hook.before_count()
+        return count(join)  # type: ignore[no-untyped-call]
+
+    Join._get_num_nonjoined_procs = announced  # type: ignore[assignment]
 
 
 class IdleReducer:

@@ -12,6 +12,7 @@ import torch._dynamo
 import torch.distributed.fsdp._common_utils
 from support import ROOT
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from compmodel import torch_private
@@ -55,6 +56,9 @@ ATTRIBUTES = {
     "_fsdp_flattened": lambda: torch.distributed.fsdp._common_utils.FSDP_FLATTENED == "_fsdp_flattened",
     "_ddp_params_and_buffers_to_ignore": lambda: "._ddp_params_and_buffers_to_ignore" in ddp_source("__init__"),
     "_divide_by_initial_world_size": lambda: "._divide_by_initial_world_size" in ddp_source("_pre_forward"),
+    "_get_num_nonjoined_procs": lambda: "._get_num_nonjoined_procs()" in inspect.getsource(Join.__exit__),
+    "_join_hooks": lambda: "._join_hooks" in inspect.getsource(Join.__exit__),
+    "_join_config": lambda: "._join_config" in inspect.getsource(Join.notify_join_context),
     "_check_global_requires_backward_grad_sync": lambda: (
         "is_joined_rank" in ddp_source("_check_global_requires_backward_grad_sync")
     ),

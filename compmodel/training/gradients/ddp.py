@@ -74,6 +74,8 @@ class _Accumulators(dict[ParameterState, Any]):
 class _Wrapper(IdleReducer):
     """Our side of a DDP. It is that DDP's `reducer`, which `copy.deepcopy` and `torch.save` leave out."""
 
+    _join_handle: Any = None
+
     def __init__(self, ddp: Any, replica: Replica, learning: list[nn.Parameter]) -> None:
         super().__init__(ddp)
         averager = replica.averager
@@ -108,7 +110,12 @@ class _Wrapper(IdleReducer):
         return join(self._replica.averager, *args, **options)
 
     def join_hook(self, **options: Any) -> JoinHook:
-        return JoinHook(self._replica.ddp(), self._replica.averager, **options)
+        ddp: Any = self._replica.ddp()
+        self._join_handle = self._join_handle or ddp.register_forward_pre_hook(_before_forward)
+        return JoinHook(ddp, self._replica.averager, **options)
+
+    def before_forward(self, ddp: DistributedDataParallel) -> None:
+        self._replica.averager.uneven.check_count(ddp)
 
     @never_compiled
     def after_forward(self, module: nn.Module, output: Any) -> None:
@@ -143,6 +150,11 @@ class _Method:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (getattr(DistributedDataParallel, self._name), self._ddp())
+
+
+def _before_forward(ddp: Any, inputs: object) -> None:
+    if isinstance(ddp.reducer, _Wrapper):
+        ddp.reducer.before_forward(ddp)
 
 
 def _after_forward(ddp: Any, inputs: object, output: Any) -> None:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compmodel.api import broadcast
+from compmodel.api import barrier, broadcast
 from compmodel.collectives.group import Group
 from compmodel.errors import MismatchError
 from compmodel.reporting import name_ranks
-from compmodel.torch_private import join_expects_backward
+from compmodel.torch_private import announce_join_counts, join_expects_backward, leads_join
 from compmodel.training.gradients.parameters import ParameterState
 
 if TYPE_CHECKING:
@@ -31,6 +31,12 @@ class UnevenInputs:
         """Enter a `join` block, with torch's options."""
         self._keeps_divisor, self._throws = divide_by_initial_world_size, throw_on_early_termination
         self._missed: dict[ParameterState, torch.Tensor] = {}
+        self.is_in_torchs_join = False
+
+    def check_count(self, ddp: Any) -> None:
+        """torch's `Join` counts the ranks in an unchecked call, which would wait for ever on a rank in one of ours."""
+        if self.is_in_torchs_join and leads_join(ddp):
+            barrier(group=self._world, tag="Join")
 
     def update(self, has_joined: Sequence[bool]) -> None:
         """Take each rank's answer for a pass, or no answers if none has joined."""
@@ -90,6 +96,12 @@ class JoinHook:
     def __init__(self, ddp: Any, averager: "Averager", **options: Any) -> None:
         self._ddp, self._averager = ddp, averager
         averager.uneven.start(options.get("divide_by_initial_world_size", True))
+        averager.uneven.is_in_torchs_join = True
+        announce_join_counts()
+
+    def before_count(self) -> None:
+        """On a rank that has left the block."""
+        self._averager.uneven.check_count(self._ddp)
 
     def main_hook(self) -> None:
         """Answer one step of the ranks that still have batches."""

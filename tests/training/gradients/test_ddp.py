@@ -60,6 +60,27 @@ def test_a_collective_inside_join_is_an_error_once_a_rank_has_joined(pair):
     pair.run(check, timeout=20)
 
 
+@pytest.mark.parametrize("place", ["before the forward pass", "before the backward pass", "after it"])
+def test_a_collective_inside_torchs_own_join_is_an_error_too(pair, place):
+    def check():
+        model, logged = cm.auto_model(mlp()), []
+
+        def log(here):
+            if here == place:
+                logged.append(cm.all_reduce(1))
+
+        with pytest.raises(cm.MismatchError, match="all_reduce"), Join([model]):
+            for _ in range(2 + cm.get_rank()):
+                log("before the forward pass")
+                loss = model(own(noise(4, 4))).sum()
+                log("before the backward pass")
+                loss.backward()
+                log("after it")
+        return logged
+
+    assert pair.run(check, timeout=20) == [[2, 2]] * 2
+
+
 def test_join_with_a_sharded_optimizer(rank_pools):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
