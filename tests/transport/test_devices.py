@@ -15,6 +15,7 @@ from compmodel import limits
 from compmodel.backends.native import GlooModel, nccl
 from compmodel.testing import check_backend
 from compmodel.wire.buffers import streams
+from compmodel.wire.buffers.staging import Batch
 
 
 def use_every_call(device):
@@ -105,6 +106,40 @@ def test_a_backend_may_copy_a_ranks_own_part_onto_itself():
     span.copy_(span.clone())
     saved.sum().backward()
     assert saved._version == 0
+
+
+class Elsewhere(torch.Tensor):
+    """Passes for a tensor on a device with memory of its own."""
+
+    is_cpu = False
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+@pytest.mark.parametrize("step", [7, 64, 10_000])
+@pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])])
+def test_a_devices_small_tensors_cross_to_the_host_together(device, step):
+    def placed(tensor):
+        return tensor.as_subclass(Elsewhere) if device == "stand-in" else tensor.cuda()
+
+    def buffers(fill):
+        small = [fill(torch.arange(n + 1).to(dtype)) for n in range(9) for dtype in (torch.bfloat16, torch.complex64)]
+        with torch.inference_mode():
+            inference = placed(fill(torch.arange(3)))
+        odd = [placed(fill(torch.arange(8.0)))[::2], placed(fill(torch.arange(99))), fill(torch.arange(4))]
+        return [*map(placed, small), inference, placed(fill(torch.tensor(True))), *odd, placed(fill(torch.ones(2)))]
+
+    sent, received = buffers(torch.clone), buffers(torch.zeros_like)
+    source, sink, left = streams.Stream(sent), streams.Stream(received, writing=True), sum(t.nbytes for t in sent)
+    with (
+        mock.patch.object(limits, "STAGE_BYTES", 300),
+        mock.patch.object(Batch, "on_host", autospec=True, side_effect=Batch.on_host) as crossings,
+    ):
+        while size := min(step, left):
+            streams.unpack(b"".join(source.take(size)), sink.take(size))
+            left -= size
+        sink.close()
+    assert [tensor.tolist() for tensor in received] == [tensor.tolist() for tensor in sent]
+    assert crossings.call_count == 2 * 3  # Two for the first twenty tensors, and one for the last.
 
 
 def test_a_lone_rank_keeps_its_tensors_on_the_device_path(rank_pools):

@@ -52,6 +52,14 @@ def bytes_of(array: Any) -> memoryview | None:
     return None
 
 
+def device_bytes_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A tensor's elements as uint8 on its own device, if they lie in row-major order."""
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        return None
+    # Through `data`, which has its own version: NCCL's all_gather also copies a rank's own part onto itself.
+    return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def tensor_over(span: memoryview, dtype: torch.dtype) -> torch.Tensor:
     """A flat tensor on the memory of `span`, which the caller keeps alive, and does not write to if it is read-only."""
     if span.readonly:  # torch has no read-only tensors, and would warn.

@@ -1,15 +1,19 @@
 """A list of buffers, read or written as one run of bytes, a bounded piece at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 
 from compmodel.wire.buffers.dtypes import Array
-from compmodel.wire.buffers.memory import CPU, blocks, bytes_of, copy_into, staging_for, tensor_over
+from compmodel.wire.buffers.memory import CPU, blocks, bytes_of, copy_into, device_bytes_of, staging_for, tensor_over
+from compmodel.wire.buffers.staging import Batch
 
 # A memoryview on the host, or a flat uint8 tensor on a device. Both have a length, slices and slice assignment.
 Span: TypeAlias = Any
+# Each holds a temporary copy, and would write it to its buffer.
+_Copies: TypeAlias = list[Callable[[], None]]
 
 
 def span_of(array: Array, device: torch.device | None) -> Span | None:
@@ -17,10 +21,7 @@ def span_of(array: Array, device: torch.device | None) -> Span | None:
     if device is None:
         return bytes_of(array)
     assert isinstance(array, torch.Tensor)
-    if array.device == device and array.is_contiguous() and not array.is_conj() and not array.is_neg():
-        # Through `data`, which has its own version: NCCL's all_gather also copies a rank's own part onto itself.
-        return array.data.as_strided((array.numel(),), (1,)).view(torch.uint8)
-    return None
+    return device_bytes_of(array) if array.device == device else None
 
 
 class Stream:
@@ -30,7 +31,7 @@ class Stream:
         self, buffers: Iterable[Array | memoryview], *, writing: bool = False, device: torch.device | None = None
     ) -> None:
         self._writing = writing
-        self._copies: list[tuple[Array, Array]] = []
+        self._copies: _Copies = []
         self._spans = _spans(buffers, device, writing, self._copies)
         self._rest: Span = b""
 
@@ -55,16 +56,20 @@ class Stream:
 
     def _flush(self, keep: int) -> None:
         while len(self._copies) > keep:
-            block, copy = self._copies.pop(0)
+            write = self._copies.pop(0)
             if self._writing:
-                copy_into(block, copy)
+                write()
 
 
-def _spans(
-    buffers: Iterable[Any], device: torch.device | None, writing: bool, copies: list[tuple[Array, Array]]
-) -> Iterator[Span]:
+def _spans(buffers: Iterable[Any], device: torch.device | None, writing: bool, copies: _Copies) -> Iterator[Span]:
     """Not a method of `Stream`: that would be a cycle, and would keep the buffers until the next garbage collection."""
+    batch = None
     for buffer in buffers:
+        if batch:
+            if batch.add(buffer):
+                continue
+            yield from _spans_of_batch(batch, copies)
+            batch = None
         if type(buffer) is memoryview:
             if device is None:
                 yield buffer
@@ -72,13 +77,23 @@ def _spans(
                 yield from _spans([tensor_over(buffer, torch.uint8)], device, writing, copies)
         elif (span := span_of(buffer, device)) is not None:
             yield span
+        elif device is None and (started := Batch(writing)).add(buffer):
+            batch = started
         else:
             for block in blocks(buffer):
                 copy = staging_for(block, device or CPU)
                 if not writing:
                     copy_into(copy, block)
-                copies.append((block, copy))
+                copies.append(partial(copy_into, block, copy))
                 yield span_of(copy, device)
+    if batch:
+        yield from _spans_of_batch(batch, copies)
+
+
+def _spans_of_batch(batch: Batch, copies: _Copies) -> Iterator[Span]:
+    for tensor in batch.on_host():
+        copies.append(batch.write)
+        yield bytes_of(tensor)
 
 
 def pack(spans: Iterable[Span], into: Span, start: int = 0) -> None:

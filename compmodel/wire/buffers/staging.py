@@ -1,0 +1,50 @@
+"""Moves many small tensors between a device and the host together.
+
+Each copy of its own would wait for a GPU once, and on XLA would run a graph. The host's side is not pinned, because
+CUDA may wait for the whole device to pin memory, and the device may be in a collective that waits for this rank.
+"""
+
+from typing import Any
+
+import torch
+
+from compmodel import limits, torch_private
+from compmodel.wire.buffers.memory import address_of, device_bytes_of
+
+
+class Batch:
+    """Tensors of one device, which are to be read or, if `writing`, written."""
+
+    def __init__(self, writing: bool) -> None:
+        self.parts: list[torch.Tensor] = []
+        self._writing, self._nbytes, self._staged = writing, 0, list[torch.Tensor]()
+
+    def add(self, buffer: Any) -> bool:
+        """Take a buffer, if it is a device's tensor that can go with those so far."""
+        if not isinstance(buffer, torch.Tensor) or buffer.is_cpu or self._nbytes + buffer.nbytes > limits.STAGE_BYTES:
+            return False
+        if not buffer.nbytes or (self.parts and buffer.device != self.parts[0].device):
+            return False
+        part = device_bytes_of(buffer) if address_of(buffer) else None if self._writing else buffer.detach()
+        if part is not None:
+            self.parts.append(part)
+            self._nbytes += buffer.nbytes
+        return part is not None
+
+    def on_host(self) -> list[torch.Tensor]:
+        """Host memory for the tensors' bytes, in order. Unless they are to be written, it holds them."""
+        if self._writing:
+            self._staged = [torch.empty(self._nbytes, dtype=torch.uint8, device="cpu")]
+        elif address_of(self.parts[0]):
+            self._staged = [(torch.cat(self.parts) if self.parts[1:] else self.parts[0]).cpu()]
+        else:
+            self._staged = torch_private.to_cpu(self.parts)
+        return self._staged
+
+    def write(self) -> None:
+        """Copy the host's memory to the tensors."""
+        sources = self._staged
+        if self.parts[1:]:
+            sources = list(sources[0].to(self.parts[0].device).split(list(map(len, self.parts))))
+        with torch.inference_mode():  # Which may write to any tensor.
+            torch_private.copy_each(self.parts, sources)
