@@ -6,7 +6,7 @@ import torch
 
 from compmodel import limits
 from compmodel.transport.health.status import CallInfo
-from compmodel.transport.path import DataPath, Outputs, Step
+from compmodel.transport.path import Answerer, DataPath, Outputs, Step
 from compmodel.wire.buffers.streams import Span
 
 
@@ -20,6 +20,10 @@ class LocalPath(DataPath):
 
     def agree(self, call: CallInfo, key: bytes, payload: bytes, root: int | None) -> list[bytes]:
         return [payload]
+
+    def ask_leader(self, call: CallInfo, key: bytes, payload: bytes, answerer: Answerer) -> bytes:
+        """As in shared memory, for a rank that is alone on its host."""
+        return answerer([payload])
 
     def capacity(self, root: int | None) -> int:
         return limits.INLINE_BYTES

@@ -15,6 +15,8 @@ Outputs = Sequence[Sequence[Span]] | None
 """For each sender, the spans that its bytes fill. With `None`, the step lends its own memory until the next starts."""
 Step = Callable[[], list[Span]]
 """Waits for a step that has been started. If the step lends its memory, this returns each rank's bytes."""
+Answerer = Callable[[Sequence[Message] | None], bytes]
+"""On a host's leader: turns the payloads of its ranks, or `None` if their keys differ, into an answer for them all."""
 
 ALIGNMENT = 64
 """Steps and slices start at multiples of this, which no element straddles."""

@@ -23,7 +23,7 @@ from compmodel.wire.buffers.streams import Span, Stream, unpack
 from compmodel.wire.frames import Frame
 from compmodel.wire.messages import Message
 
-_DIFFERING, _RESULT = b"differ..", b"result.."
+_DIFFERING, _SIZES = b"differ..", b"sizes..."
 _AGREED = b"="
 _LENGTH_BYTES = 8
 _SEGMENTS_IN_A_CHUNK, _CHUNKS_IN_A_STEP = 8, 4
@@ -41,8 +41,7 @@ class TwoLevelPath(DataPath):
         self._host = self._host_of[self.rank]
         self._neighbours = hosts[self._host]
         """The ranks of this host, this one among them."""
-        self._remote_hosts = [host for host in range(len(hosts)) if host != self._host]
-        self._remote = [rank for host in self._remote_hosts for rank in hosts[host]]
+        self._remote = [rank for host, ranks in enumerate(hosts) if host != self._host for rank in ranks]
         self._widest = max(map(len, hosts))
         self._segment_bytes = aligned_part(limits.CHUNK_BYTES, _SEGMENTS_IN_A_CHUNK)
         self._step_bytes = limits.CHUNK_BYTES * _CHUNKS_IN_A_STEP
@@ -52,45 +51,35 @@ class TwoLevelPath(DataPath):
 
     def agree(self, call: CallInfo, key: bytes, payload: bytes, root: int | None) -> Sequence[Message] | None:
         self._link.step += 1
-        start, here, leaders, verdict = time.monotonic(), self._local, self._leaders, b""
+        start, here = time.monotonic(), self._local
         with self._link.watching(call):
             here.longest_wait = self.longest_wait
-            local = here.agree(call, key, payload, None if root is None else self._position_here(root))
-            if leaders:
-                leaders.longest_wait = here.longest_wait
-                verdict = self._agree_between_hosts(call, key, local, root)
-                here.longest_wait = leaders.longest_wait
-            result = here.agree(call, _RESULT, verdict, 0)
+            verdict = here.ask_leader(call, key, payload, partial(self._agree_between_hosts, call, key, root))
         self.waited, self.longest_wait = self.waited + time.monotonic() - start, here.longest_wait
-        if not (result and result[0]):
+        if not verdict:
             return None
+        rest = memoryview(verdict)[1:]
         if root is not None:
-            return local if self._host_of[root] == self._host else [memoryview(result[0])[1:]]
+            return [rest]
         payloads: list[Any] = [b""] * self.size
-        for rank, own in zip(self._neighbours, local, strict=True):
-            payloads[rank] = own
-        rest = result[0][1:]
-        for host in self._remote_hosts if rest else ():
-            rest = _split(rest, self._hosts[host], payloads)
+        for ranks in self._hosts if rest else ():
+            rest = _split(rest, ranks, payloads)
         return payloads
 
-    def _agree_between_hosts(self, call: CallInfo, key: bytes, local: Any, root: int | None) -> bytes:
-        """What a leader tells its host: nothing if any keys differ, or else a mark and the other hosts' payloads."""
-        assert self._leaders is not None
+    def _agree_between_hosts(self, call: CallInfo, key: bytes, root: int | None, local: Any) -> bytes:
+        """What a leader tells its host: nothing if any keys differ, or else a mark and the payloads."""
+        leaders: Any = self._leaders
+        leaders.longest_wait = self._local.longest_wait
         if local is None:
-            self._leaders.agree(call, _DIFFERING, b"", None)
-            return b""
-        if root is not None:
-            is_here = self._host_of[root] == self._host
-            found = self._leaders.agree(call, key, local[0] if is_here else b"", self._host_of[root])
-            return b"" if found is None else _AGREED if is_here else b"".join((_AGREED, found[0]))
-        if (found := self._leaders.agree(call, key, _joined(local) if any(local) else b"", None)) is None:
-            return b""
-        if not any(found):
-            return _AGREED
-        return b"".join(
-            [_AGREED, *(found[h] or bytes(_LENGTH_BYTES * len(self._hosts[h])) for h in self._remote_hosts)]
-        )
+            leaders.agree(call, _DIFFERING, b"", None)
+            found = None
+        elif root is not None:
+            own = local[self._neighbours.index(root)] if self._host_of[root] == self._host else b""
+            found = leaders.agree(call, key, own, self._host_of[root])
+        elif (found := leaders.agree(call, key, _joined(local) if any(local) else b"", None)) and any(found):
+            found = [part or bytes(_LENGTH_BYTES * len(ranks)) for part, ranks in zip(found, self._hosts, strict=True)]
+        self._local.longest_wait = leaders.longest_wait
+        return b"" if found is None else b"".join((_AGREED, *found))
 
     def capacity(self, root: int | None) -> int:
         return self._capacities[root is not None] - _LENGTH_BYTES
@@ -159,7 +148,7 @@ class TwoLevelPath(DataPath):
     def _all_to_all(self, call: CallInfo, inputs: list[Spans], outputs: list[Spans]) -> Stages:
         # Only a pair's two ends know its size, and their leaders must.
         table = struct.Struct(f"<{2 * self.size}Q")
-        rows = self._local.agree(call, _RESULT, table.pack(*map(_length, (*inputs, *outputs))), None)
+        rows = self._local.agree(call, _SIZES, table.pack(*map(_length, (*inputs, *outputs))), None)
         sent, wanted = zip(*((row[: self.size], row[self.size :]) for row in map(table.unpack, rows)), strict=True)
         here = range(len(self._neighbours))
         self._exchange_here(
@@ -268,10 +257,6 @@ class TwoLevelPath(DataPath):
     def _exchange_here(self, call: CallInfo, inputs: list[Spans], outputs: list[Spans], largest: int) -> None:
         sources, sinks = ([(Stream(spans), _length(spans)) for spans in side] for side in (inputs, outputs))
         algorithms.all_to_all(self._local, call, sources, sinks, largest)
-
-    def _position_here(self, root: int) -> int:
-        """The root's position on this host. If it is elsewhere, the leader stands in, with nothing to say."""
-        return self._neighbours.index(root) if self._host_of[root] == self._host else 0
 
 
 def _segments(parts: Sequence[Sequence[Span]], width: int, longest: int) -> Iterable[list[Spans]]:

@@ -17,7 +17,7 @@ from compmodel import limits
 from compmodel.transport import algorithms
 from compmodel.transport.health.monitor import PeerMonitor
 from compmodel.transport.health.status import CallInfo, Link, RankStatus
-from compmodel.transport.path import DataPath, Outputs, Step, aligned_part
+from compmodel.transport.path import Answerer, DataPath, Outputs, Step, aligned_part
 from compmodel.transport.shm import segment as segments
 from compmodel.transport.shm.load import LoadMeter
 from compmodel.transport.shm.segment import SLOT_HEADER_BYTES, STATUS_BYTES, Segment
@@ -30,7 +30,9 @@ from compmodel.wire.messages import Message
 _HEADER = struct.Struct("<8sQQ?I")
 _HEADER_BYTES = _HEADER.size
 _write_header, _read_header = _HEADER.pack_into, _HEADER.unpack_from
-_NO_KEY, _WITHDRAWN = bytes(8), b"withdraw"
+_NO_KEY, _WITHDRAWN, _TOO_LONG, _ANSWERING = bytes(8), b"withdraw", b"too long", b"answer.."
+# What a leader's reply starts with: its answer is here, or it follows, or the question must be asked in a full round.
+_HERE, _FOLLOWS, _ASK_AGAIN = b"=", b">", b"?"
 # Reading a semaphore takes about 40 ns. Falling asleep and being woken takes a thousand times that.
 _SPINS = 5000
 # On a busy host a peer may have no core, and spinning spends this rank's own time slice.
@@ -43,7 +45,9 @@ _SIGNALS = [int(number) for number in signal.valid_signals()]
 class _Side(NamedTuple):
     mine: int
     slots: list[int]
+    """Those that this rank reads."""
     posts: list[Callable[[], None]]
+    awaited: Sequence[int]
     semaphore: Any
     data: tuple[list[memoryview], list[memoryview]]
     """Each rank's slot, and each rank's wide one."""
@@ -68,6 +72,7 @@ class ShmLink(DataPath, Link):
         """Whether any rank said so in the last round, so that all take long steps."""
         self._spins = range(_SPINS if has_own_core else 1)
         self._sides = [self._side(0), self._side(1)]
+        self._star_sides = list(map(self._star, self._sides))
         self.step, self.waited, self.longest_wait = 0, 0.0, 0
         monitor.links.insert(0, self)  # Its status is the quickest to post.
 
@@ -77,18 +82,26 @@ class ShmLink(DataPath, Link):
         data = [memoryview(self._memory)[at + SLOT_HEADER_BYTES :][: self._capacity] for at in slots]
         wide = [segment.wide_slot(rank, side) for rank in ranks] if segment.wide else data
         posts = [semaphores[peer].release for peer in self._peers]
-        return _Side(slots[self.rank], slots, posts, semaphores[self.rank], (data, wide))
+        return _Side(slots[self.rank], slots, posts, self._peers, semaphores[self.rank], (data, wide))
 
-    def agree(self, call: CallInfo, key: bytes, payload: bytes, root: int | None) -> list[Message] | None:
+    def _star(self, side: _Side) -> _Side:
+        """For a step in which the others meet only the first rank, and that one posts them when it has a reply."""
+        if self.rank == 0:
+            return side._replace(posts=[])
+        return side._replace(slots=side.slots[:1], posts=side.posts[:1], awaited=[0])
+
+    def agree(
+        self, call: CallInfo, key: bytes, payload: bytes, root: int | None, sides: list[_Side] | None = None
+    ) -> list[Message] | None:
         self.step = step = self.step + 1
-        mine, slots, posts, semaphore, _ = self._sides[step & 1]
+        mine, slots, posts, awaited, semaphore, _ = (sides or self._sides)[step & 1]
         memory, capacity, length = self._memory, self._capacity, len(payload)
         _write_header(memory, mine, key, length, step, is_wide := self._is_busy, self.longest_wait)
         if 0 < length <= capacity:
             memory[mine + _HEADER_BYTES : mine + _HEADER_BYTES + length] = payload
         for post in posts:
             post()
-        self._await_peers(call, posts, semaphore)
+        self._await_peers(call, awaited, semaphore)
 
         payloads: list[Message] = []
         overflowed = length > capacity
@@ -113,6 +126,27 @@ class ShmLink(DataPath, Link):
             lengths = [_read_header(memory, slot)[1] for slot in slots]
             payloads = algorithms.all_gather_payloads(self, call, payload, lengths)
         return payloads if root is None else [payloads[root]]
+
+    def ask_leader(self, call: CallInfo, key: bytes, payload: bytes, answerer: Answerer) -> Message:
+        """The first rank's answer to what `agree` would return. Each other rank sleeps once, and not for every peer."""
+        key_here, payload_here = (key, payload) if len(payload) <= self._capacity else (_TOO_LONG, b"")
+        found, answer = self.agree(call, key_here, payload_here, None, self._star_sides), b""
+        if self.rank:
+            reply = found[0] if found else _ASK_AGAIN
+        else:
+            reply, side = _ASK_AGAIN, self._sides[self.step & 1]
+            if found and key_here != _TOO_LONG:
+                reply = _HERE + answer if len(answer := answerer(found)) < self._capacity else _FOLLOWS
+            _write_header(self._memory, side.mine, key_here, len(reply), self.step, self._is_wide, self.longest_wait)
+            self._memory[side.mine + _HEADER_BYTES : side.mine + _HEADER_BYTES + len(reply)] = reply
+            for post in side.posts:
+                post()
+        if reply[:1] == _HERE:
+            return memoryview(reply)[1:]
+        if reply == _ASK_AGAIN:
+            found = self.agree(call, key, payload, None)
+            answer = b"" if self.rank else answerer(found)
+        return self.agree(call, _ANSWERING, answer, 0)[0]  # type: ignore[index]
 
     def capacity(self, root: int | None) -> int:
         return min(limits.INLINE_BYTES, self._capacity)
@@ -152,7 +186,7 @@ class ShmLink(DataPath, Link):
         return side
 
     def _complete(self, call: CallInfo, side: _Side, start: int, sizes: Sequence[int], outputs: Outputs) -> list[Span]:
-        self._await_peers(call, side.posts, side.semaphore)
+        self._await_peers(call, side.awaited, side.semaphore)
         slots = side.data[self._is_wide]
         if outputs is None:
             return [data[start : start + size] for data, size in zip(slots, sizes, strict=True)]
@@ -209,6 +243,7 @@ class ShmLink(DataPath, Link):
 
     def close(self) -> None:
         self._sides.clear()
+        self._star_sides.clear()
         self._segment.close()
         vars(self).pop("_memory", None)
 
