@@ -57,7 +57,7 @@ _stuck: list[HelperThreads] = []
 class XlaModel(ComputationModel):
     """Every replica runs the same program, so there are no subgroups and no point-to-point calls."""
 
-    ranks_are_threads = True
+    ranks_are_threads = shares_programs_queue = True
 
     def __init__(self, launch: Launch, timeout: float) -> None:
         xla, runtime = _xla(), _xla("runtime")
@@ -90,8 +90,9 @@ class XlaModel(ComputationModel):
         if not importlib.util.find_spec("torch_xla"):
             return "torch-xla is not installed. Install it with: pip install torch-xla"
         # These launchers put XLA first only because it may be a TPU's job.
-        if launch and launch.origin in _MAYBE_XLA and os.environ.get("PJRT_DEVICE", "").upper() != "TPU":
-            return "PJRT_DEVICE is not TPU"
+        if launch and launch.origin in _MAYBE_XLA:
+            is_tpu = os.environ.get("PJRT_DEVICE", "").upper() == "TPU"
+            return _why_not_one_for_each_chip(launch.topology) if is_tpu else "PJRT_DEVICE is not TPU"
         return None
 
     @classmethod
@@ -129,6 +130,7 @@ class XlaModel(ComputationModel):
         xla, model, size = _xla(), _xla("core.xla_model"), self.topology.world_size
         xla.device(self._device.index)
         # `xm.all_reduce` aborts on the CPU runtime when two replicas compile it at once. These two do not.
+        # With one partition, a global device id is the replica's id on every runtime.
         ring = {"groups": [list(range(size))], "pin_layout": False, "use_global_device_ids": True}
         # The token chains collectives into one graph. With the program's own on it, those would run again here.
         token = xla._XLAC._get_all_reduce_token(str(self._device))
@@ -171,9 +173,23 @@ class XlaModel(ComputationModel):
             os._exit(1)
 
 
+def _why_not_one_for_each_chip(topology: Topology) -> str | None:
+    """Known before the runtime starts, since that would wait for a process on every chip."""
+    if topology.world_size > 1 and _xla("runtime").is_spmd():
+        return "XLA runs as SPMD, which has no replicas. Use gloo."
+    chips = _xla("_internal.tpu").num_local_processes()
+    if _will_share_chips(topology) and topology.nproc_per_node != chips:
+        return f"this host has {chips} TPU chips and {topology.nproc_per_node} ranks. Start one for each, or use gloo."
+    return None
+
+
+def _will_share_chips(topology: Topology) -> bool:
+    return bool(topology.world_size > 1 and topology.nproc_per_node and not _xla()._XLAC._xla_runtime_is_initialized())
+
+
 def _start_runtime(topology: Topology) -> None:
     """Under another launcher than its own, torch-xla must be told that the host's chips are shared."""
-    if topology.world_size > 1 and topology.nproc_per_node and not _xla()._XLAC._xla_runtime_is_initialized():
+    if _will_share_chips(topology):
         _xla("_internal.pjrt").initialize_multiprocess(topology.local_rank, topology.nproc_per_node)
 
 

@@ -77,9 +77,10 @@ def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) 
         torch._foreach_copy_(tuple(targets), tuple(sources))
 
 
-def to_cpu(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Each tensor on the host, in row-major order. A device that computes on demand runs one graph for all."""
-    return [tensor.resolve_conj().resolve_neg().contiguous() for tensor in torch._to_cpu(tuple(tensors))]
+def xla_to_cpu(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Each tensor on the host, in row-major order. One graph computes them all."""
+    resolved = [tensor.detach().resolve_conj().resolve_neg() for tensor in tensors]
+    return [tensor.contiguous() for tensor in sys.modules["torch_xla"]._XLAC._xla_get_cpu_tensors(resolved)]
 
 
 def norm_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -285,9 +286,9 @@ def announce_join_counts() -> None:
         for hook in join._join_hooks:
             if hasattr(hook, "before_count"):
                 hook.before_count()
-        return count(join)  # type: ignore[no-untyped-call]
+        return count(join)
 
-    Join._get_num_nonjoined_procs = announced  # type: ignore[assignment]
+    Join._get_num_nonjoined_procs = announced  # type: ignore[assignment, method-assign, unused-ignore]
 
 
 class IdleReducer:

@@ -29,6 +29,8 @@ class ComputationModel(Primitives, Devices, Health, Startup, Vocabulary):
     """The dtypes of host tensors for which large sums should go to `all_reduce`."""
     direct_device: torch.device | None = None
     """A device whose tensors the primitives take as they are. Other tensors are staged through the host."""
+    shares_programs_queue: ClassVar[bool] = False
+    """Whether the primitives queue with the program's own collectives, as on XLA. Then no call runs beside it."""
     timeout: float = limits.DEFAULT_TIMEOUT
     """The job's timeout, once it has started. The constructor's is for joining, and may be that of one call."""
 

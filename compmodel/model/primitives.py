@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
+from compmodel import limits
 from compmodel.topology import Topology
 from compmodel.wire.buffers.memory import CPU
 from compmodel.wire.frames import LEAST
@@ -26,6 +27,8 @@ class Primitives(ABC):
     topology: Topology
     overlaps: bool = False
     """Whether `broadcast`, `all_gather` and `all_to_all` return a `Wait`, and make progress before it is called."""
+    short_message_bytes: int = 0
+    """A `recv` of this size also takes a shorter `send`, as in MPI. A message up to it then needs only one."""
 
     @abstractmethod
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None: ...
@@ -56,12 +59,16 @@ class Primitives(ABC):
         A rank's own two are empty.
         """
         rank, size = self.topology.rank, self.topology.world_size
-        table = torch.zeros(size, width, dtype=torch.uint8, device=CPU)
-        for sender, output in enumerate(outputs):
-            for row, tensor in zip(table, inputs if sender == rank else (), strict=False):
+        # Every rank gets each sender's whole table, so a step takes as many senders as fit in a chunk.
+        at_once = max(limits.CHUNK_BYTES // (size * width or 1), 1)
+        for first in range(0, size, at_once):
+            senders = range(first, min(first + at_once, size))
+            tables = [torch.zeros(size * (s in senders), width, dtype=torch.uint8, device=CPU) for s in range(size)]
+            for row, tensor in zip(tables[rank], inputs, strict=False):
                 row[: len(tensor)] = tensor
-            complete(self.broadcast(table.view(-1), sender))
-            output.copy_(table[rank, : len(output)])
+            complete(self.all_gather([table.view(-1) for table in tables]))
+            for sender in senders:
+                outputs[sender].copy_(tables[sender][rank, : len(outputs[sender])])
         return None
 
 

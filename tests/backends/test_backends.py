@@ -1,6 +1,7 @@
 """Each real backend: the conformance suite, its own launcher, and what is particular to it."""
 
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -321,6 +322,73 @@ def test_a_thousand_sizes_cause_few_compilations(pair):
 
     # The metric counts for the process, which holds both replicas.
     assert max(pair.run(check, timeout=240)) <= 40
+
+
+@pytest.mark.xla
+def test_lazy_tensors_are_computed_in_one_graph(tmp_path):
+    script = """
+        import torch, torch_xla, compmodel as cm
+        from torch_xla.debug import metrics
+
+        def main(index):
+            start = torch.arange(6.0).to(cm.device())
+            for call in (lambda value: cm.all_gather(value)[1], lambda value: cm.all_reduce(value, "max")):
+                value = {n: (start * n + index).view(2, 3).T for n in range(20)}
+                cm.barrier()
+                before = (metrics.metric_data("ExecuteTime") or [0])[0]
+                cm.barrier()
+                got = call(value)
+                graphs = metrics.metric_data("ExecuteTime")[0] - before
+                cm.barrier()
+                assert graphs <= 4, graphs  # The metric counts for both replicas.
+                assert all(got[n].cpu().equal((torch.arange(6.0) * n + 1).view(2, 3).T) for n in value)
+            got, expected = cm.all_gather(awkward(cm.device()), device="cpu")[1 - index], awkward("cpu")
+            torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+        def awkward(device):
+            base = torch.arange(6.0).to(device)
+            view = base[1::2]
+            base += 1
+            dtypes = torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, torch.half, torch.double
+            return [view, base.sum(), torch.complex(base, base).conj(), *map(base.to, dtypes)]
+
+        if __name__ == "__main__":
+            torch_xla.launch(main)
+    """
+    run([sys.executable, write_script(tmp_path, script)], {"CPU_NUM_DEVICES": "2"})
+
+
+@pytest.mark.xla
+def test_an_async_call_runs_beside_the_program_only_in_shared_memory(pair):
+    def check():
+        cm.barrier()
+        time.sleep(0.5 * cm.get_rank())
+        future = cm.all_reduce(1, async_op=True)
+        return future.done(), future.result(), cm.get_transport().startswith("shared memory")
+
+    was_done, total, shares_memory = pair.run(check)[0]
+    assert (was_done, total) == (not shares_memory, 2)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(
+    ("ranks", "spmd", "reason"), [(4, "0", "None"), (1, "0", "4 TPU chips and 1 ranks"), (4, "1", "SPMD")]
+)
+def test_a_tpu_job_without_a_replica_for_each_chip_is_refused_before_the_runtime_starts(tmp_path, ranks, spmd, reason):
+    """Only the decision is tested, on a stand-in for the host's chips."""
+    script = f"""
+        import os, torch_xla, compmodel as cm
+        from compmodel.backends.xla import XlaModel
+        from compmodel.topology import Origin
+
+        torch_xla._internal.tpu.num_available_chips = lambda: 4
+        os.environ |= {{"PJRT_DEVICE": "TPU", "XLA_USE_SPMD": "{spmd}"}}
+        launch = cm.Launch("torchrun", cm.Topology(0, 8, 0, {ranks}), ("xla",), origin=Origin.TORCHRUN)
+        print(XlaModel.obstacle(launch), torch_xla._XLAC._xla_runtime_is_initialized(), flush=True)
+        os._exit(0)
+    """
+    output = run([sys.executable, write_script(tmp_path, script)])
+    assert reason in output and output.split()[-1] == "False"
 
 
 @pytest.mark.mpi

@@ -25,7 +25,9 @@ class Batch:
             return False
         if not buffer.nbytes or (self.parts and buffer.device != self.parts[0].device):
             return False
-        part = device_bytes_of(buffer) if address_of(buffer) else None if self._writing else buffer.detach()
+        part = (
+            device_bytes_of(buffer) if address_of(buffer) else buffer if buffer.is_xla and not self._writing else None
+        )
         if part is not None:
             self.parts.append(part)
             self._nbytes += buffer.nbytes
@@ -35,10 +37,10 @@ class Batch:
         """Host memory for the tensors' bytes, in order. Unless they are to be written, it holds them."""
         if self._writing:
             self._staged = [torch.empty(self._nbytes, dtype=torch.uint8, device="cpu")]
-        elif address_of(self.parts[0]):
-            self._staged = [(torch.cat(self.parts) if self.parts[1:] else self.parts[0]).cpu()]
+        elif self.parts[0].is_xla:
+            self._staged = torch_private.xla_to_cpu(self.parts)
         else:
-            self._staged = torch_private.to_cpu(self.parts)
+            self._staged = [(torch.cat(self.parts) if self.parts[1:] else self.parts[0]).cpu()]
         return self._staged
 
     def write(self) -> None:
