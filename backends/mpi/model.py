@@ -54,6 +54,7 @@ class MpiModel(ComputationModel):
 
     summable = frozenset(_TYPE_NAMES)
     overlaps = True
+    short_message_bytes = _SMALL_BYTES
     notes_interval = 0.0
     _mailbox: ClassVar[Mailbox | None] = None
     _messages: ClassVar[Any] = None

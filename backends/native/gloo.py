@@ -14,7 +14,7 @@ from compmodel import torch_private
 from compmodel.model import ComputationModel, Wait
 from compmodel.topology import Launch
 
-from .links import FOREVER, Links, Mesh
+from .links import FOREVER, WHOLE_BYTES, Links, Mesh
 from .network import INTERFACE_VARIABLE, connect, reaching_seconds
 from .notes import Inbox, Notes, StoreGuard
 from .rendezvous import meet
@@ -30,6 +30,7 @@ class GlooModel(ComputationModel):
 
     torch_backend: ClassVar[str] = "gloo"
     overlaps = True
+    short_message_bytes = WHOLE_BYTES
 
     def __init__(self, launch: Launch, timeout: float) -> None:
         super().__init__(launch, timeout)

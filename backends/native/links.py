@@ -30,7 +30,7 @@ from compmodel.waiting import Deadline, HelperThreads, wait
 # compmodel's watchdog keeps the time. gloo's own timeout would close the connections without a word on who was late.
 FOREVER = timedelta(days=365)
 # A transfer up to this size is written to the socket at once, so the death of its sender cannot cut it in half.
-_WHOLE_BYTES = 48 * 1024
+WHOLE_BYTES = 48 * 1024
 # For a frame whose receiver is ready. It was written as it was started, unless the connection is gone.
 _WRITTEN = timedelta(seconds=1)
 _PROBE_SECONDS, _JOIN_SECONDS = 0.25, 0.2
@@ -112,7 +112,7 @@ class Links:
 
     def merge(self, frame: torch.Tensor, parent: int | None, children: Sequence[int]) -> None:
         """This rank's part in passing a maximum up a tree, and down again."""
-        if self._is_shared or frame.nbytes > _WHOLE_BYTES:
+        if self._is_shared or frame.nbytes > WHOLE_BYTES:
             self._on_helper(partial(self._merge, frame, parent, children, FOREVER, None))
         else:
             tag = _FRAME_TAG if frame.nbytes == self._frame_bytes else None
@@ -125,7 +125,7 @@ class Links:
             for peer, tensor in parts:  # If one fails, the traceback keeps the others, which gloo may yet complete.
                 if len(tensor):
                     transfers.append(self._start(begin, tensor, peer))
-        if self._is_shared or any(len(t) for _, t in outgoing) or any(t.nbytes > _WHOLE_BYTES for _, t in incoming):
+        if self._is_shared or any(len(t) for _, t in outgoing) or any(t.nbytes > WHOLE_BYTES for _, t in incoming):
             return partial(self._on_helper, partial(self._wait, FOREVER, *transfers))
         return partial(self._directly, self._wait, FOREVER, *transfers)
 
@@ -136,7 +136,7 @@ class Links:
     def recv(self, tensor: torch.Tensor, src: int) -> None:
         """Several threads may be here, each with its own peer."""
         receive = partial(self._wait, FOREVER, self._start(self.mesh.group.recv, tensor, src))
-        receive() if tensor.nbytes <= _WHOLE_BYTES else self._on_helper(receive, src)
+        receive() if tensor.nbytes <= WHOLE_BYTES else self._on_helper(receive, src)
 
     def interrupt(self) -> None:
         """From any thread: make the wait raise."""

@@ -382,9 +382,10 @@ class MessageEngine:
         """A rank that is busy elsewhere must still empty its pipe, and answer a `CANCEL`."""
         self.progress()
 
-    def _deliver(self, packets: memoryview | None) -> None:
+    def _deliver(self, connection: Connection, packets: memoryview) -> None:
         with self.lock:
-            if packets is not None and not self.failure:
+            connection.is_heard = True  # Under the lock, so that whoever sees this then finds the packets handled.
+            if not self.failure:
                 self._dispatch(packets, len(packets))
 
     def _dispatch(self, data: Any, end: int) -> None:

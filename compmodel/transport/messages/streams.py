@@ -1,6 +1,7 @@
 """Packets between hosts, over a model's blocking `send` and `recv`. A thread reads from the peer, and one writes to it.
 
-A transfer is a block of fixed size that starts with its length, and then the rest, if there is more.
+A transfer is a block that starts with its length, and then the rest, if there is more. A short one is padded to a whole
+block, unless the model's `recv` takes it as it is.
 """
 
 import collections
@@ -18,21 +19,23 @@ from compmodel.transport.messages.packets import HEADER, NO_SLOT, Connection
 from compmodel.wire.buffers.memory import tensor_over
 
 _LENGTH = struct.Struct("<Q")
-_BLOCK_BYTES = 1024
+_PADDED_BYTES = 1024
 _PAYLOAD_START = _LENGTH.size + HEADER.size
 
 
 class StreamConnection(Connection):
-    """`deliver` gets whole packets, or `None` once the connection has ended."""
+    """`deliver` gets the connection and whole packets. It marks the connection as heard."""
 
     is_local = is_heard = False
 
-    def __init__(self, peer: int, model: Any, deliver: Callable[[memoryview | None], None]) -> None:
+    def __init__(self, peer: int, model: Any, deliver: Callable[[Connection, memoryview], None]) -> None:
         super().__init__(peer)
         self.chunk_bytes = self.inline_bytes = limits.CHUNK_BYTES // 4
         self.refusal: Error | None = None
         """The backend's own error, if it will not carry messages."""
         self._model, self._deliver = model, deliver
+        self._block_bytes = model.short_message_bytes or _PADDED_BYTES
+        self._least_bytes = 0 if model.short_message_bytes else _PADDED_BYTES
         self._outgoing: collections.deque[bytes | memoryview] = collections.deque()
         self._has_work, self._is_writing = threading.Event(), False
         self.threads = [
@@ -48,14 +51,13 @@ class StreamConnection(Connection):
             self._has_work.set()
 
     def reserve(self) -> tuple[int, memoryview]:
-        return NO_SLOT, np.empty(_PAYLOAD_START + max(self.chunk_bytes, _BLOCK_BYTES), np.uint8).data[_PAYLOAD_START:][
-            : self.chunk_bytes
-        ]
+        whole = np.empty(max(_PAYLOAD_START + self.chunk_bytes, self._least_bytes), np.uint8).data
+        return NO_SLOT, whole[_PAYLOAD_START : _PAYLOAD_START + self.chunk_bytes]
 
     def post_reserved(self, header: bytes, memory: memoryview, size: int) -> None:
         whole = memoryview(memory.obj)
         whole[:_PAYLOAD_START] = _LENGTH.pack(HEADER.size + size) + header
-        self.post(whole[: max(_PAYLOAD_START + size, _BLOCK_BYTES)])
+        self.post(whole[: max(_PAYLOAD_START + size, self._least_bytes)])
 
     def is_flushed(self) -> bool:
         """Whether all that the peer will read has been written."""
@@ -73,19 +75,17 @@ class StreamConnection(Connection):
         except Exception as error:
             self.loss, self.refusal = self.loss or str(error), error if isinstance(error, Error) else None
             self._has_work.set()
-            self._deliver(None)
 
     def _read(self) -> None:
-        block = np.empty(_BLOCK_BYTES, np.uint8).data
+        block = np.empty(self._block_bytes, np.uint8).data
         tensor = tensor_over(block, torch.uint8)
         while self.loss is None:
             self._model.recv(tensor, self.peer)
             data = np.empty(_LENGTH.size + _LENGTH.unpack_from(block)[0], np.uint8).data
-            data[:_BLOCK_BYTES] = block[: len(data)]
-            if len(data) > _BLOCK_BYTES:
-                self._model.recv(tensor_over(data[_BLOCK_BYTES:], torch.uint8), self.peer)
-            self.is_heard = True
-            self._deliver(data[_LENGTH.size :])
+            data[: self._block_bytes] = block[: len(data)]
+            if len(data) > self._block_bytes:
+                self._model.recv(tensor_over(data[self._block_bytes :], torch.uint8), self.peer)
+            self._deliver(self, data[_LENGTH.size :])
             del data
 
     def _write(self) -> None:
@@ -105,8 +105,8 @@ class StreamConnection(Connection):
         while self._outgoing and isinstance(self._outgoing[0], bytes) and len(data) < self.chunk_bytes:
             data += self._outgoing.popleft()
         _LENGTH.pack_into(data, 0, len(data) - _LENGTH.size)
-        return memoryview(data.ljust(_BLOCK_BYTES, b"\0"))
+        return memoryview(data.ljust(self._least_bytes, b"\0"))
 
     def _send(self, data: memoryview) -> None:
-        for part in filter(None, (data[:_BLOCK_BYTES], data[_BLOCK_BYTES:])):
+        for part in filter(None, (data[: self._block_bytes], data[self._block_bytes :])):
             self._model.send(tensor_over(part, torch.uint8), self.peer)

@@ -120,16 +120,13 @@ def test_a_quick_sender_does_not_wait_behind_a_slow_one(trio):
 
 def test_recv_any_takes_the_oldest_and_starves_no_one(trio):
     def check():
-        # Connect first: a pair's first message takes longer to arrive.
-        cm.send(None, 0) if cm.get_rank() else (cm.recv(1), cm.recv(2))
-        cm.barrier()
         if rank := cm.get_rank():
-            time.sleep(0.5 * (rank == 1))
+            time.sleep(0.3 * (rank == 1))
             cm.send("first", 0)
             while cm.send(rank, 0) or not cm.recv(0):
                 pass
             return None
-        time.sleep(1.2)
+        time.sleep(0.8)
         order = [cm.recv_any() for _ in range(2)]
         order = [entry for entry in order if entry[1] == "first"]
         assert order[0] == (2, "first")
