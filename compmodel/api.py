@@ -13,7 +13,7 @@ Every member of the group must make the same calls in the same order. Each call 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar, overload
 
 import torch
 import torch.distributed as dist
@@ -93,10 +93,6 @@ def ranks_of(group: GroupLike) -> Sequence[int]:
     if group is None or isinstance(group, Group):
         return group.ranks if group else range(getters.get_world_size())
     return dist.get_process_group_ranks(standalone.process_group_of(group))
-
-
-def _refuse(group: Group) -> NoReturn:
-    raise group.refusal()
 
 
 def _operands(value: Any, op: Any, weight: Any, out: Any) -> tuple[Operands, Any]:
@@ -405,7 +401,7 @@ def send(
     If it raises, the message is not delivered.
     """
     members = (group is None and current.world) or group_of(group, timeout)
-    return (members.messages or _refuse(members)).send(members, value, dst, tag, timeout, async_op)
+    return (members.messages or members.refuse()).send(members, value, dst, tag, timeout, async_op)
 
 
 # fmt: off
@@ -426,7 +422,7 @@ def recv(
 ) -> Any:
     """The next value that rank `src` sends with this `tag`. A timeout loses no message, and `timeout=0` polls."""
     members = (group is None and current.world) or group_of(group, timeout)
-    return (members.messages or _refuse(members)).recv(members, RECV, src, tag, timeout, async_op, device)
+    return (members.messages or members.refuse()).recv(members, RECV, src, tag, timeout, async_op, device)
 
 
 # fmt: off
@@ -446,7 +442,7 @@ def recv_any(
 ) -> Any:
     """As `recv`, from whichever member sent first. Returns that rank and its value."""
     members = (group is None and current.world) or group_of(group, timeout)
-    return (members.messages or _refuse(members)).recv(members, RECV_ANY, None, tag, timeout, async_op, device)
+    return (members.messages or members.refuse()).recv(members, RECV_ANY, None, tag, timeout, async_op, device)
 
 
 @never_compiled

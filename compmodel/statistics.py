@@ -50,7 +50,7 @@ def stats(*, group: GroupLike = None, timeout: Timeout = None) -> Stats:
     """What the members' calls have cost since they joined the job, on any group. It is a collective."""
     members = group_of(group, timeout)
     if not members.comm:
-        raise members.refusal()
+        members.refuse()
     activity, own = members.comm.activity, dict[tuple[str, str], Any]()
     for line in list(activity.lines.values()):
         calls, nbytes, waited = own.get((line.site, line.name), (0, 0, 0.0))

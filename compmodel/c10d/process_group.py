@@ -212,9 +212,7 @@ class CompmodelGroup(dist.ProcessGroup):
         return self.members.ranks[rank] if 0 <= rank < self._size else f"{rank}, in a group of {self._size}"
 
     def _messages(self) -> GroupMessages:
-        if messages := self.members.messages:
-            return messages
-        raise self.members.refusal()
+        return self.members.messages or self.members.refuse()
 
 
 def _end(group: Group, queue: Background) -> None:

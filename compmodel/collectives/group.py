@@ -11,7 +11,7 @@ import traceback
 import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NoReturn
 
 from compmodel.collectives.background import Background, CallFuture, in_callers_modes
 from compmodel.collectives.call import LOSSES, Call, Communicator, check_device, located, profiled
@@ -160,7 +160,7 @@ class Group:
     ) -> Any:
         """Make a collective call. `arguments` are the tag and the operation's own. The caller may know the `line`."""
         if not self._lock.acquire(False):
-            raise self.refusal()
+            self.refuse()
         comm, call, span = self.comm, None, None
         try:
             call = Call(self, comm, self.timeout)
@@ -311,6 +311,9 @@ class Group:
         job = in_callers_modes(functools.partial(self._perform, call, value))
         call.comm.call_count = call.number
         background.submit(job, future)
+        must_end_now = call.comm.model.shares_programs_queue and not call.comm.shares_memory
+        if must_end_now and (error_of_call := future.exception()) and not isinstance(error_of_call, Exception):
+            raise error_of_call  # Ctrl-C does not wait for `result`.
         return future
 
     def _after_failure(self, subject: str) -> Error:
@@ -319,20 +322,20 @@ class Group:
         text = f"{subject} failed earlier, and cannot be used: {cause}"
         return type(failure)(text, ranks=failure.ranks) if isinstance(failure, LOSSES) else Error(text)
 
-    def refusal(self) -> Exception:
-        """Why the group takes no call now."""
+    def refuse(self) -> NoReturn:
+        """Raise the reason why the group takes no call now."""
         where = f"rank {self.global_rank}, at {call_site()}"
         if not self.is_member:
-            return ValueError(
+            raise ValueError(
                 f"{where}: not a member of the group of {name_ranks(self.ranks)}. Check group.is_member first."
             )
         if os.getpid() != self._pid:
-            return UsageError(f"{where}: {IN_FORKED_PROCESS}")
+            raise UsageError(f"{where}: {IN_FORKED_PROCESS}")
         if self.is_closed:
-            return UsageError(f"{where}: this group ended with cm.finalize() or its close(). Call cm.new_group again.")
+            raise UsageError(f"{where}: this group ended with cm.finalize() or its close(). Call cm.new_group again.")
         if self._failure:
-            return self._after_failure(f"{where}: this group")
-        return UsageError(f"{where}: {_IN_USE}")
+            raise self._after_failure(f"{where}: this group")
+        raise UsageError(f"{where}: {_IN_USE}")
 
 
 def _new_group(call: Call, members: tuple[int, ...]) -> Finish:

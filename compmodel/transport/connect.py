@@ -142,10 +142,10 @@ def _share_memory(
         offers = all_gather(
             (segment.open(create=True), segment.create_wide()) if is_first and mine[1:] else (None, None)
         )
-        problem, wide_path = offers[mine[0]]
+        problem, wide_handle = offers[mine[0]]
         problem = problem if is_first else None if problem else segment.open(create=False)
         votes = [
-            _Vote(*v) for v in all_gather(_Vote(problem, segment.open_wide(wide_path), usable_cores(), cpu_quota()))
+            _Vote(*v) for v in all_gather(_Vote(problem, segment.open_wide(wide_handle), usable_cores(), cpu_quota()))
         ]
     finally:
         segment.unlink()

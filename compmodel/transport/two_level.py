@@ -58,7 +58,7 @@ class TwoLevelPath(DataPath):
         self.waited, self.longest_wait = self.waited + time.monotonic() - start, here.longest_wait
         if not verdict:
             return None
-        rest = memoryview(verdict)[1:]
+        rest: Message = memoryview(verdict)[1:]
         if root is not None:
             return [rest]
         payloads: list[Any] = [b""] * self.size

@@ -108,7 +108,7 @@ def auto_model(model: nn.Module, sync_bn: bool = False, *, group: GroupLike = No
 
 def _device_of(members: Group) -> torch.device:
     if not members.comm:
-        raise members.refusal()
+        members.refuse()
     return members.comm.model.device  # type: ignore[no-any-return]
 
 

@@ -7,10 +7,12 @@ host uses, lie in a file in memory that /dev/shm does not bound. Its pages exist
 import contextlib
 import mmap
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import IO, Any
 
 from compmodel import limits
 from compmodel.errors import SetupError
+from compmodel.transport.procfs import Handle, memory_file
 
 try:
     import posix_ipc
@@ -50,7 +52,7 @@ class Segment:
         self.memory: mmap.mmap
         self.wide: mmap.mmap | None = None
         self.wide_bytes = limits.WIDE_SLOT_BYTES
-        self._wide_file: int | None = None
+        self._wide_file: IO[bytes] | None = None
         self._size = size
 
     def open(self, create: bool) -> str | None:
@@ -71,27 +73,24 @@ class Segment:
             self.memory[: len(self._token)] = self._token
         return None if self.memory[: len(self._token)] == self._token else "/dev/shm is not shared"
 
-    def create_wide(self) -> str | None:
-        """Make the wide slots, and return the path by which this user's other processes can open them."""
+    def create_wide(self) -> Handle | None:
+        """Make the wide slots, and return the handle by which this user's other processes can open them."""
         with contextlib.suppress(AttributeError, OSError):
-            self._wide_file = os.memfd_create("compmodel")
-            os.fchmod(self._wide_file, 0o600)
-            os.ftruncate(self._wide_file, _TOKEN_BYTES + 2 * self._size * self.wide_bytes)
-            os.write(self._wide_file, self._token)
-            return f"/proc/{os.getpid()}/fd/{self._wide_file}"
+            self._wide_file = memory_file("compmodel", 2 * self._size * self.wide_bytes)
+            return Handle.of(self._wide_file)
         return None
 
-    def open_wide(self, path: str | None) -> bool:
+    def open_wide(self, handle: Sequence[int] | None) -> bool:
         """Map the wide slots, and say whether that worked."""
-        with contextlib.suppress(OSError, TypeError, ValueError), open(path, "r+b", buffering=0) as file:  # type: ignore[arg-type]
-            if file.read(len(self._token)) == self._token:
+        if handle:
+            with contextlib.suppress(OSError), Handle(*handle).open() as file:
                 self.wide = mmap.mmap(file.fileno(), 0)
         return self.wide is not None
 
     def unlink(self) -> None:
         """Remove the names, so that nothing stays behind however the ranks end."""
         if self._wide_file is not None:
-            os.close(self._wide_file)
+            self._wide_file.close()
         with contextlib.suppress(OSError, posix_ipc.Error):
             posix_ipc.unlink_shared_memory(self._name)
         for name in self._semaphore_names:
@@ -116,4 +115,4 @@ class Segment:
     def wide_slot(self, rank: int, side: int) -> memoryview:
         """One of a rank's two wide slots."""
         assert self.wide is not None
-        return memoryview(self.wide)[_TOKEN_BYTES + (2 * rank + side) * self.wide_bytes :][: self.wide_bytes]
+        return memoryview(self.wide)[(2 * rank + side) * self.wide_bytes :][: self.wide_bytes]

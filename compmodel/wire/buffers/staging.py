@@ -25,9 +25,8 @@ class Batch:
             return False
         if not buffer.nbytes or (self.parts and buffer.device != self.parts[0].device):
             return False
-        part = (
-            device_bytes_of(buffer) if address_of(buffer) else buffer if buffer.is_xla and not self._writing else None
-        )
+        is_xla = buffer.device.type == "xla"
+        part = device_bytes_of(buffer) if address_of(buffer) else buffer if is_xla and not self._writing else None
         if part is not None:
             self.parts.append(part)
             self._nbytes += buffer.nbytes
@@ -37,7 +36,7 @@ class Batch:
         """Host memory for the tensors' bytes, in order. Unless they are to be written, it holds them."""
         if self._writing:
             self._staged = [torch.empty(self._nbytes, dtype=torch.uint8, device="cpu")]
-        elif self.parts[0].is_xla:
+        elif self.parts[0].device.type == "xla":
             self._staged = torch_private.xla_to_cpu(self.parts)
         else:
             self._staged = [(torch.cat(self.parts) if self.parts[1:] else self.parts[0]).cpu()]
