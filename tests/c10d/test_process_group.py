@@ -8,6 +8,7 @@ import threading
 import time
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import psutil
 import pytest
@@ -219,6 +220,25 @@ def test_ranks_that_wait_on_different_groups(pair):
         groups = [dist.new_group(backend="compmodel") for _ in range(2)]
         with pytest.raises(cm.DeadlockError, match="all_reduce.*test_process_group.py"):
             dist.all_reduce(torch.ones(1), group=groups[cm.get_rank()], async_op=True).wait()
+
+    pair.run(check, timeout=20)
+
+
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_a_deadlock_is_found_though_one_rank_still_has_a_group_of_an_earlier_job(pair):
+    """torch 2.6 does not shut a destroyed group down, so each rank's lasts until it is collected."""
+
+    def check():
+        rank, kept = cm.get_rank(), dist.new_group(backend="compmodel")
+        with mock.patch.object(type(kept), "shutdown"):
+            dist.destroy_process_group(kept)
+        if rank:
+            kept.abort()
+        cm.finalize()
+        cm.initialize("gloo")
+        with pytest.raises(cm.DeadlockError):
+            cm.recv(1 - rank)
+        kept.abort()
 
     pair.run(check, timeout=20)
 

@@ -102,7 +102,9 @@ class Reporter:
             return
         if not self._jobs:
             watchdog.watch(self._tick)
-        self._set_jobs([*self._jobs, job])
+        # A rank that has left all its groups gets a new page. A job that has its old one can no longer reach it.
+        live = [old for old in self._jobs if all(job.pages.get(rank, h) == h for rank, h in old.pages.items())]
+        self._set_jobs([*live, job])
 
     def leave(self, job: Job) -> None:
         """The reverse of `enter`."""
