@@ -260,6 +260,20 @@ def ddp_ignored_names(module: nn.Module) -> frozenset[str]:
     return frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def ddp_without_frozen_sync(module: Any, **options: Any) -> nn.Module:
+    """DDP that does not broadcast frozen parameters. Before torch 2.7 it would, and fail on quantized ones."""
+    ignored = ddp_ignored_names(module)
+    if "init_sync" in options or not (frozen := [n for n, p in module.named_parameters() if not p.requires_grad]):
+        return nn.parallel.DistributedDataParallel(module, **options)
+    module._ddp_params_and_buffers_to_ignore = [*ignored, *frozen]
+    try:
+        ddp = nn.parallel.DistributedDataParallel(module, **options)
+    finally:
+        module._ddp_params_and_buffers_to_ignore = list(ignored)
+    ddp.parameters_to_ignore = set(ignored)
+    return ddp
+
+
 def is_fsdp1_parameter(parameter: torch.Tensor) -> bool:
     """Whether `FullyShardedDataParallel` has taken the parameter."""
     return hasattr(parameter, "_fsdp_flattened")

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from compmodel.api import assert_same, barrier
 from compmodel.runtime import standalone
 from compmodel.runtime.session import current
-from compmodel.torch_private import IdleReducer, ddp_ignored_names, never_compiled, store_of
+from compmodel.torch_private import IdleReducer, ddp_ignored_names, ddp_without_frozen_sync, never_compiled, store_of
 from compmodel.training.gradients.autograd import accumulator_of, backward_communicates
 from compmodel.training.gradients.averager import Averager
 from compmodel.training.gradients.batchnorm import SyncBatchNorm
@@ -47,7 +47,7 @@ def wrap(module: nn.Module, averager: Averager, shares_buffers: bool, options: d
         Replica(module, averager, shares_buffers)
         return module
     # The replica shares the buffers.
-    ddp = DistributedDataParallel(module, **options, **{BUFFER_OPTIONS[0]: False})  # type: ignore[arg-type]
+    ddp = ddp_without_frozen_sync(module, **options, **{BUFFER_OPTIONS[0]: False})
     _Wrapper(ddp, Replica(module, averager, shares_buffers), list(learning.values()))
     return ddp
 
