@@ -9,6 +9,7 @@ The semaphores also order the writes, which a flag in memory would not do on ARM
 import _signal  # type: ignore[import-not-found, unused-ignore]
 import signal
 import struct
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -208,7 +209,20 @@ class ShmLink(DataPath, Link):
         if self.meter:
             self._is_busy = self.meter.is_busy()
             self._spins = range(_BUSY_SPINS if self._is_busy else _SPINS)
-        deadline, monitor = Deadline(call.timeout), self._monitor
+        since, seconds = time.monotonic(), min(limits.CHECK_SECONDS, call.timeout)
+        try:
+            if not _acquire(semaphore, seconds):
+                self._keep_waiting(call, semaphore, seconds, Deadline(call.timeout, since))
+        except BaseException:
+            # A peer that comes late must not complete a call that this rank has given up.
+            # Only the key changes, or one that is reading now could pair the old key with another length.
+            mine = self._sides[self.step & 1].mine
+            self._memory[mine : mine + len(_WITHDRAWN)] = _WITHDRAWN
+            raise
+        self.waited += time.monotonic() - since
+
+    def _keep_waiting(self, call: CallInfo, semaphore: Any, seconds: float, deadline: Deadline) -> None:
+        monitor = self._monitor
 
         def check() -> None:
             if self.size == len(monitor.ranks):
@@ -218,15 +232,8 @@ class ShmLink(DataPath, Link):
             if error and not semaphore.value:
                 raise error
 
-        try:
-            wait(partial(_acquire, semaphore, min(limits.CHECK_SECONDS, call.timeout)), check, pause=0)
-        except BaseException:
-            # A peer that comes late must not complete a call that this rank has given up.
-            # Only the key changes, or one that is reading now could pair the old key with another length.
-            mine = self._sides[self.step & 1].mine
-            self._memory[mine : mine + len(_WITHDRAWN)] = _WITHDRAWN
-            raise
-        self.waited += deadline.waited
+        check()
+        wait(partial(_acquire, semaphore, seconds), check, pause=0)
 
     def post(self, status: RankStatus) -> None:
         start, data = self._segment.status_at(self.rank), status.pack()[: STATUS_BYTES - 1]
