@@ -177,8 +177,9 @@ def _why_not_one_for_each_chip(topology: Topology) -> str | None:
     """Known before the runtime starts, since that would wait for a process on every chip."""
     if topology.world_size > 1 and _xla("runtime").is_spmd():
         return "XLA runs as SPMD, which has no replicas. Use gloo."
-    chips = _xla("_internal.tpu").num_local_processes()
-    if _will_share_chips(topology) and topology.nproc_per_node != chips:
+    if not _will_share_chips(topology):
+        return None
+    if topology.nproc_per_node != (chips := _xla("_internal.tpu").num_local_processes()):
         return f"this host has {chips} TPU chips and {topology.nproc_per_node} ranks. Start one for each, or use gloo."
     return None
 

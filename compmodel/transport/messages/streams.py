@@ -105,7 +105,8 @@ class StreamConnection(Connection):
         while self._outgoing and isinstance(self._outgoing[0], bytes) and len(data) < self.chunk_bytes:
             data += self._outgoing.popleft()
         _LENGTH.pack_into(data, 0, len(data) - _LENGTH.size)
-        return memoryview(data.ljust(self._least_bytes, b"\0"))
+        data += bytes(max(self._least_bytes - len(data), 0))  # `ljust` would copy it all, even with nothing to add.
+        return memoryview(data)
 
     def _send(self, data: memoryview) -> None:
         for part in filter(None, (data[: self._block_bytes], data[self._block_bytes :])):

@@ -25,12 +25,17 @@ class Batch:
             return False
         if not buffer.nbytes or (self.parts and buffer.device != self.parts[0].device):
             return False
-        is_xla = buffer.device.type == "xla"
-        part = device_bytes_of(buffer) if address_of(buffer) else buffer if is_xla and not self._writing else None
-        if part is not None:
-            self.parts.append(part)
-            self._nbytes += buffer.nbytes
-        return part is not None
+        if (part := self._part_of(buffer)) is None:
+            return False
+        self.parts.append(part)
+        self._nbytes += buffer.nbytes
+        return True
+
+    def _part_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        if address_of(tensor):
+            return device_bytes_of(tensor)
+        # XLA's tensors have no bytes to view. They are read whole, and writing one runs no graph.
+        return tensor if tensor.device.type == "xla" and not self._writing else None
 
     def on_host(self) -> list[torch.Tensor]:
         """Host memory for the tensors' bytes, in order. Unless they are to be written, it holds them."""
