@@ -13,11 +13,10 @@ Every member of the group must make the same calls in the same order. Each call 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 import torch
 import torch.distributed as dist
-from typing_extensions import Unpack
 
 from compmodel import limits
 from compmodel.collectives.group import Group
@@ -45,7 +44,7 @@ T = TypeVar("T")
 Op = str | Callable[[Any, Any], Any]
 Tag = str | int | None
 Timeout = float | timedelta | None
-GroupLike: TypeAlias = "Group | dist.ProcessGroup | DeviceMesh | None"
+type GroupLike = "Group | dist.ProcessGroup | DeviceMesh | None"
 Device = torch.device | str | None
 
 
@@ -106,9 +105,9 @@ def _operands(value: Any, op: Any, weight: Any, out: Any) -> tuple[Operands, Any
 @overload
 def broadcast(value: None = None, src: int | None = None, *, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> Any: ...
 @overload
-def broadcast(value: T | None, src: int | None = None, *, inplace: bool = False, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> T: ...
+def broadcast[T](value: T | None, src: int | None = None, *, inplace: bool = False, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> T: ...
 @overload
-def broadcast(value: T | None = None, src: int | None = None, *, inplace: bool = False, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[T]: ...
+def broadcast[T](value: T | None = None, src: int | None = None, *, inplace: bool = False, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[T]: ...
 # fmt: on
 @never_compiled
 def broadcast(
@@ -135,9 +134,9 @@ def broadcast(
 
 # fmt: off
 @overload
-def all_gather(value: T, *, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> list[T]: ...
+def all_gather[T](value: T, *, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> list[T]: ...
 @overload
-def all_gather(value: T, *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[list[T]]: ...
+def all_gather[T](value: T, *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[list[T]]: ...
 # fmt: on
 @never_compiled
 def all_gather(
@@ -156,9 +155,9 @@ def all_gather(
 
 # fmt: off
 @overload
-def gather(value: T, dst: int | None = None, *, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> list[T] | None: ...
+def gather[T](value: T, dst: int | None = None, *, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> list[T] | None: ...
 @overload
-def gather(value: T, dst: int | None = None, *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[list[T] | None]: ...
+def gather[T](value: T, dst: int | None = None, *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[list[T] | None]: ...
 # fmt: on
 @never_compiled
 def gather(
@@ -180,9 +179,9 @@ def gather(
 @overload
 def scatter(values: None = None, src: int | None = None, *, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> Any: ...
 @overload
-def scatter(values: Sequence[T] | None, src: int | None = None, *, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> T: ...
+def scatter[T](values: Sequence[T] | None, src: int | None = None, *, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> T: ...
 @overload
-def scatter(values: Sequence[T] | None = None, src: int | None = None, *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[T]: ...
+def scatter[T](values: Sequence[T] | None = None, src: int | None = None, *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[T]: ...
 # fmt: on
 @never_compiled
 def scatter(
@@ -202,9 +201,9 @@ def scatter(
 
 # fmt: off
 @overload
-def all_to_all(values: Sequence[T], *, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> list[T]: ...
+def all_to_all[T](values: Sequence[T], *, async_op: Literal[False] = False, **options: Unpack[_Receiving]) -> list[T]: ...
 @overload
-def all_to_all(values: Sequence[T], *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[list[T]]: ...
+def all_to_all[T](values: Sequence[T], *, async_op: Literal[True], **options: Unpack[_Receiving]) -> Future[list[T]]: ...
 # fmt: on
 @never_compiled
 def all_to_all(
@@ -223,9 +222,9 @@ def all_to_all(
 
 # fmt: off
 @overload
-def all_reduce(value: T, op: Op = "sum", *, async_op: Literal[False] = False, **options: Unpack[_Reducing]) -> T: ...
+def all_reduce[T](value: T, op: Op = "sum", *, async_op: Literal[False] = False, **options: Unpack[_Reducing]) -> T: ...
 @overload
-def all_reduce(value: T, op: Op = "sum", *, async_op: Literal[True], **options: Unpack[_Reducing]) -> Future[T]: ...
+def all_reduce[T](value: T, op: Op = "sum", *, async_op: Literal[True], **options: Unpack[_Reducing]) -> Future[T]: ...
 # fmt: on
 @never_compiled
 def all_reduce(
@@ -259,9 +258,9 @@ def all_reduce(
 
 # fmt: off
 @overload
-def reduce(value: T, op: Op = "sum", dst: int | None = None, *, async_op: Literal[False] = False, **options: Unpack[_Reducing]) -> T | None: ...
+def reduce[T](value: T, op: Op = "sum", dst: int | None = None, *, async_op: Literal[False] = False, **options: Unpack[_Reducing]) -> T | None: ...
 @overload
-def reduce(value: T, op: Op = "sum", dst: int | None = None, *, async_op: Literal[True], **options: Unpack[_Reducing]) -> Future[T | None]: ...
+def reduce[T](value: T, op: Op = "sum", dst: int | None = None, *, async_op: Literal[True], **options: Unpack[_Reducing]) -> Future[T | None]: ...
 # fmt: on
 @never_compiled
 def reduce(
@@ -290,9 +289,9 @@ def reduce(
 
 # fmt: off
 @overload
-def reduce_scatter(value: T, op: Op = "sum", dim: int = 0, *, async_op: Literal[False] = False, **options: Unpack[_Combining]) -> T: ...
+def reduce_scatter[T](value: T, op: Op = "sum", dim: int = 0, *, async_op: Literal[False] = False, **options: Unpack[_Combining]) -> T: ...
 @overload
-def reduce_scatter(value: T, op: Op = "sum", dim: int = 0, *, async_op: Literal[True], **options: Unpack[_Combining]) -> Future[T]: ...
+def reduce_scatter[T](value: T, op: Op = "sum", dim: int = 0, *, async_op: Literal[True], **options: Unpack[_Combining]) -> Future[T]: ...
 # fmt: on
 @never_compiled
 def reduce_scatter(

@@ -13,7 +13,7 @@ import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,7 +43,6 @@ except ModuleNotFoundError as error:
 
 __all__ = ["install", "uninstall"]
 
-_T = TypeVar("_T")
 
 # Ignite's names for backends and models, where they are not compmodel's name, and that name with `-dist`.
 _BACKEND_NAMES = {"xla": "xla-tpu"}
@@ -271,7 +270,7 @@ def _has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _found(getter: Callable[[], _T]) -> _T:
+def _found[T](getter: Callable[[], T]) -> T:
     """What the launcher does not say, Ignite finds by communicating."""
     try:
         return getter()

@@ -8,29 +8,27 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from compmodel import api
 from compmodel.collectives.group import Group
 from compmodel.errors import CollectiveTimeout, Error, PeerError, UnsupportedValueError
 from compmodel.torch_private import never_compiled
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 _TAG = "cm.map"
 # A function in plain Python keeps the interpreter lock for this long from the thread that hands out items.
 _SWITCH_SECONDS = 2e-4
 
 
 @never_compiled
-def map(  # noqa: A001
-    function: Callable[[_Item], _Result],
-    items: Iterable[_Item],
+def map[Item, Result](  # noqa: A001
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
     *,
     progress: bool = False,
     group: api.GroupLike = None,
     timeout: api.Timeout = None,
-) -> list[_Result]:
+) -> list[Result]:
     """`[function(item) for item in items]` on every rank, with each item done once, by whichever rank is free.
 
     It is a collective: all members pass the same items. If `function` raises, all raise `PeerError`, and the group

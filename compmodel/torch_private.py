@@ -7,14 +7,12 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.utils._pytree
 from torch import nn
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _HOLDS_WORK = torch.__version__ >= "2.7"
 
@@ -226,7 +224,7 @@ is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
-def never_compiled(function: _Function) -> _Function:
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Make `torch.compile` break its graph at `function`, and run it and all that it calls as plain Python.
 
     `torch.compiler.disable` does the same with a wrapper, which costs as much as a barrier, and imports the compiler.

@@ -124,7 +124,7 @@ def standard_library():
     return [
         *(pathlib.Path("a/é\udcff.txt"), pathlib.Path(), pathlib.PureWindowsPath("C:/a"), [pathlib.Path("/b")]),
         *(datetime.date(2020, 2, 29), datetime.time(1, 2, 3, 4), datetime.timedelta(-1, 2, 3)),
-        *(datetime.datetime(2021, 10, 31, 2, 30, fold=1, tzinfo=paris), datetime.timezone.utc, paris),
+        *(datetime.datetime(2021, 10, 31, 2, 30, fold=1, tzinfo=paris), datetime.UTC, paris),
         *(decimal.Decimal("1.10"), fractions.Fraction(1, 3), uuid.UUID(int=7), re.compile("a+", re.IGNORECASE)),
         *(collections.OrderedDict(b=1, a=2), collections.defaultdict(list, a=[1]), collections.Counter("aab")),
         *(collections.deque([1, 2], 5), collections.ChainMap({1: 2}, {3: 4}), collections.UserDict(a=1)),

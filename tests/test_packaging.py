@@ -48,7 +48,7 @@ def test_an_install_from_git_runs_and_keeps_types(source, tmp_path):
     assert (tmp_path / "site/compmodel/py.typed").exists()
     script = """
         from concurrent.futures import Future
-        from typing_extensions import assert_type
+        from typing import assert_type
         import compmodel as cm
 
         class Config: ...

@@ -3,10 +3,9 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
-from typing_extensions import Self
 
 from compmodel import limits
 from compmodel.model.devices import Devices

@@ -16,9 +16,9 @@ _PASSED_ON = [
 ]
 
 
-def spawn(
-    backend: str, fn: Callable[..., _Result], args: Sequence[Any] = (), nproc_per_node: int = 1, **options: Any
-) -> list[_Result]:
+def spawn[Result](
+    backend: str, fn: Callable[..., Result], args: Sequence[Any] = (), nproc_per_node: int = 1, **options: Any
+) -> list[Result]:
     """Start ranks on this node, call `fn(local_rank, *args)` in each, and return the results by local rank.
 
     `fn` may be a closure, or come from a notebook: it travels by cloudpickle, and the main script is not run again.
@@ -34,7 +34,7 @@ def spawn(
         return pool.run(_with_local_rank, fn, args, last=True)
 
 
-def _with_local_rank(fn: Callable[..., _Result], args: Sequence[Any]) -> _Result:
+def _with_local_rank[Result](fn: Callable[..., Result], args: Sequence[Any]) -> Result:
     return fn(getters.get_local_rank(), *args)
 
 

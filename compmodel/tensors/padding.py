@@ -5,14 +5,14 @@ Shapes and positions are worked out in numpy, so that a device is never waited f
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 
 from compmodel.wire.buffers.dtypes import WIDE_UNSIGNED
 
-Integers: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
+type Integers = np.ndarray[Any, np.dtype[np.int64]]
 
 
 def pad_to(array: Any, shape: Sequence[int], value: Any, side: str = "right") -> Any:

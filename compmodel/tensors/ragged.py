@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from compmodel.reporting import name_type
 from compmodel.tensors.padding import Integers, pad_rows, pad_to, unpad_rows
 
-Sizes: TypeAlias = Tensor | Sequence[Any] | np.ndarray[Any, Any]
+type Sizes = Tensor | Sequence[Any] | np.ndarray[Any, Any]
 
 # From this many rows an item, copying item by item costs less than indexing row by row.
 _MANY_ROWS = 2048

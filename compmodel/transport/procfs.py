@@ -3,11 +3,14 @@
 Such a file is opened through `/proc`, which only its owner's user may do. It vanishes with the processes that hold it.
 """
 
+import ctypes
 import os
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import psutil
+
+_MFD_CLOEXEC = 1
 
 
 def process_space() -> str | None:
@@ -28,7 +31,10 @@ def is_alive(process: psutil.Process) -> bool:
 
 def memory_file(name: str, size: int) -> IO[bytes]:
     """A private file in memory, which /dev/shm does not bound. Its pages exist once they are written."""
-    file = open(os.memfd_create(name), "r+b", buffering=0)  # noqa: SIM115
+    # Not `os.memfd_create`, which a Python built against an old libc lacks, as conda-forge's is.
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(number := ctypes.get_errno(), f"memfd_create: {os.strerror(number)}")
+    file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
     os.fchmod(file.fileno(), 0o600)
     file.truncate(size)
     return file

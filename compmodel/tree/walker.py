@@ -3,7 +3,7 @@
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from compmodel import limits, torch_private
 from compmodel.recursion import raised_recursion_limit
@@ -12,7 +12,7 @@ from compmodel.tree import containers
 
 _CACHED_TYPES = 1024
 
-Path: TypeAlias = tuple[object, ...]
+type Path = tuple[object, ...]
 
 
 class Kind(NamedTuple):
@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     name: str
 
 
-TreeSpec: TypeAlias = tuple[tuple[Kind, Any] | None, ...]
+type TreeSpec = tuple[tuple[Kind, Any] | None, ...]
 """A tree's nodes, parents first: `None` for a leaf, and for a branch its kind and its keys. It can be hashed."""
 
 

@@ -2,16 +2,15 @@
 
 import gc
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-_Result = TypeVar("_Result")
 MANY_OBJECTS = 100
 """Fewer new objects are unlikely to set off a collection."""
 # Whether the collector is off because of this module, and not because of the program.
 _is_paused = False
 
 
-def without_gc(function: Callable[..., _Result], *arguments: Any) -> _Result:
+def without_gc[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     """Call `function`. Thousands of new objects would set off collections of the whole heap, which find nothing."""
     global _is_paused
     if not gc.isenabled():

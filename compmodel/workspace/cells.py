@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from compmodel.tensors.casting import cast_array, short_name, to_numpy
 from compmodel.tensors.shapes import matches
 from compmodel.wire.buffers.memory import CPU, copy_into
 
-Shape: TypeAlias = tuple[int | None, ...] | None
+type Shape = tuple[int | None, ...] | None
 
 
 class Cell:

@@ -3,12 +3,11 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.utils import dlpack
-from typing_extensions import Self
 
 from compmodel.tensors.casting import short_name, to_numpy, torch_dtype
 from compmodel.wire.buffers.memory import CPU

@@ -23,7 +23,7 @@ def scoped(name: str) -> str:
 
 
 @contextlib.contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
+def setting[T](variable: ContextVar[T], value: T) -> Iterator[T]:
     """`variable` has `value` inside."""
     token = variable.set(value)
     try:

@@ -6,7 +6,7 @@ import itertools
 import threading
 import weakref
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeAlias, TypedDict
+from typing import Any, Protocol, TypedDict
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from compmodel.wire.copies import snapshot
 from compmodel.workspace.cells import Cell, Reference
 from compmodel.workspace.scopes import scoped, setting
 
-Target: TypeAlias = Reference | str
+type Target = Reference | str
 
 
 class Stateful(Protocol):

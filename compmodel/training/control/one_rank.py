@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 
 # fmt: off
 @overload
-def one_rank_only(rank: Callable[_P, _T], /) -> Callable[_P, _T | None]: ...
+def one_rank_only[**P, T](rank: Callable[P, T], /) -> Callable[P, T | None]: ...
 @overload
 def one_rank_only(rank: int = 0, with_barrier: bool = False) -> Callable[[Callable[_P, _T]], Callable[_P, _T | None]]: ...  # noqa: E501
 # fmt: on

@@ -60,7 +60,7 @@ class Stream:
 
     def read(
         self, seed: int, epoch: int, part: StreamPart, size: int, options: Mapping[str, Any], place: tuple[int, int]
-    ) -> Generator[Chunk | Exception, None, None]:
+    ) -> Generator[Chunk | Exception]:
         """The chunks from `part` on, with each exception in its place. `place` is this reader's, and their number."""
         count = len(part.cursors)
         # Workers divide a stream among themselves, so an epoch ends with as many as it began with.

@@ -37,7 +37,7 @@ class Step(NamedTuple):
     """Works out the position after this step."""
 
 
-Steps = Generator[Step | Exception, None, None]
+Steps = Generator[Step | Exception]
 """An exception that is yielded is raised in the loop, and the steps go on after it."""
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,8 +25,6 @@ from compmodel.training.gradients.parameters import can_learn, is_ignored, relea
 from compmodel.training.gradients.replica import Replica
 from compmodel.training.modules import layers, move
 from compmodel.training.state import check_optimizer, share_module
-
-_Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
 
 # With these the program arranges the reduction itself, perhaps over only some of the ranks.
 _OWN_ARRANGEMENTS = ("process_group", "device_mesh", "delay_all_reduce_named_params", "mixed_precision")
@@ -125,9 +123,9 @@ def _check_embeddings(model: nn.Module) -> None:
             )
 
 
-def auto_optim(
-    optimizer: _Optimizer, wire_dtype: torch.dtype | str | None = None, *, group: GroupLike = None
-) -> _Optimizer:
+def auto_optim[Optimizer: torch.optim.Optimizer](
+    optimizer: Optimizer, wire_dtype: torch.dtype | str | None = None, *, group: GroupLike = None
+) -> Optimizer:
     """The same optimizer, whose parameters' gradients are averaged, once, when `backward()` returns.
 
     Parameters outside every `auto_model`, such as a loss's own, take rank 0's values and are averaged from now on.

@@ -2,11 +2,9 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Streams(threading.local):
@@ -18,7 +16,7 @@ class _Streams(threading.local):
 _streams = _Streams()
 
 
-def on_own_stream(function: _Function) -> _Function:
+def on_own_stream[Function: Callable[..., Any]](function: Function) -> Function:
     """`function`, whose work on the GPU follows what the current stream holds now, and not what it is given later.
 
     Later work may be a collective of DDP's that waits for another rank, while that rank waits for this call.

@@ -3,13 +3,13 @@
 import functools
 import re
 import reprlib
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 
-Array: TypeAlias = torch.Tensor | np.ndarray[Any, Any]
-DType: TypeAlias = torch.dtype | np.dtype[Any]
+type Array = torch.Tensor | np.ndarray[Any, Any]
+type DType = torch.dtype | np.dtype[Any]
 
 TORCH_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 QUANTIZED = frozenset(dtype for name, dtype in TORCH_DTYPES.items() if name.startswith("torch.q"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -11,9 +11,9 @@ from compmodel.wire.buffers.memory import CPU, blocks, bytes_of, copy_into, devi
 from compmodel.wire.buffers.staging import Batch
 
 # A memoryview on the host, or a flat uint8 tensor on a device. Both have a length, slices and slice assignment.
-Span: TypeAlias = Any
+type Span = Any
 # Each holds a temporary copy, and would write it to its buffer.
-_Copies: TypeAlias = list[Callable[[], None]]
+type _Copies = list[Callable[[], None]]
 
 
 def span_of(array: Array, device: torch.device | None) -> Span | None:

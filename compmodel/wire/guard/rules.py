@@ -11,7 +11,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from compmodel.reporting import name_type
 from compmodel.wire.guard import tables
@@ -29,8 +29,6 @@ _CACHED_NAMES = 1024
 _RUNS_CODE_DEPTH, _METHOD_DEPTH, _LOOKS_UP_DEPTH = 5, 3, 2
 _NOT_CALLABLE = "is not one that a message may call"
 _COPY_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Refusal(Exception):
@@ -82,7 +80,7 @@ _OWN_REBUILDERS: set[Any] = set()
 _objections: "weakref.WeakKeyDictionary[Any, dict[Any, str | None]]" = weakref.WeakKeyDictionary()
 
 
-def rebuilder(function: _Function) -> _Function:
+def rebuilder[Function: Callable[..., Any]](function: Function) -> Function:
     """Let messages call one of the wire's own functions."""
     _OWN_REBUILDERS.add(function)
     return function
