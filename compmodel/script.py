@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from compmodel.c10d.registration import replace_gloo
+from compmodel.errors import SetupError
 
 
 def run(program: str, arguments: Sequence[str], is_module: bool) -> int:
@@ -15,7 +16,11 @@ def run(program: str, arguments: Sequence[str], is_module: bool) -> int:
         return 2
     sys.argv = [program, *arguments]
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program))
-    replace_gloo()
+    try:
+        replace_gloo()
+    except SetupError as error:
+        sys.stderr.write(f"compmodel run: {error}\n")
+        return 2
     if is_module:
         runpy.run_module(program, run_name="__main__", alter_sys=True)
     else:

@@ -5,7 +5,6 @@ Most names are looked up when they are used, so that the loss of one breaks only
 
 import functools
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +12,6 @@ import torch
 import torch.distributed as dist
 import torch.utils._pytree
 from torch import nn
-
-_HOLDS_WORK = torch.__version__ >= "2.7"
 
 # Autograd
 
@@ -142,54 +139,31 @@ def store_of(process_group: Any) -> Any:
     return dist.distributed_c10d._world.pg_map.get(process_group, (None, None))[1]
 
 
-def backends_in(backend: Any) -> set[str]:
-    """The backends that a name such as `cpu:gloo,cuda:nccl`, or `undefined`, stands for on this machine."""
-    return set(dist.distributed_c10d.BackendConfig(backend).get_device_backend_map().values())
+def wrap_init_process_group(wrapper: Callable[[Callable[[], None]], None]) -> None:
+    """Have each `init_process_group` run `wrapper(init)`, where `init()` makes the call.
 
-
-def backend_being_created() -> str | None:
-    """From a backend's constructor: what the program has asked for, which torch does not pass on."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((f.f_locals.get("backend") for f in frames if f.f_code.co_name == "_new_process_group_helper"), None)
-
-
-def wrap_group_creation(wrapper: Callable[..., Any]) -> None:
-    """Make each group by `wrapper(make, backend, ranks, timeout)`. `make(backend)` returns it and its store."""
-    original = dist.distributed_c10d._new_process_group_helper
-
-    def create(size: int, rank: int, ranks: Any, backend: Any, *more: Any, **options: Any) -> Any:
-        def make(backend: Any) -> Any:
-            return original(size, rank, ranks, backend, *more, **options)
-
-        return wrapper(make, backend, ranks, options["timeout"])
-
-    dist.distributed_c10d._new_process_group_helper = create  # type: ignore[assignment]
-
-
-def rename_backend(process_group: Any, backend: Any) -> None:
-    """Change what `get_backend` and `get_backend_config` say of a group, and so what its subgroups ask for."""
-    world = dist.distributed_c10d._world
-    world.pg_map[process_group] = backend, store_of(process_group)
-    world.pg_backend_config[process_group] = str(dist.distributed_c10d.BackendConfig(backend))
-
-
-def lasting(work: Any) -> Any:
-    """What a process group's method must return for a `Work` that is written in Python.
-
-    Before torch 2.7 a caller in C++ lets the Python object die, and then waits for ever on what is left.
+    It goes inside torch's logging decorator, and so reaches the names that a program has already imported.
     """
-    if _HOLDS_WORK:
-        return work
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    callers = (name for name in modules if not name.startswith(("compmodel.", "torch._dynamo", "torch._compile")))
-    if next(callers, None) == dist.distributed_c10d.__name__:
-        return work
-    return torch._C._distributed_c10d._create_work_from_future(work.get_future())  # type: ignore[attr-defined]
+    logged = dist.distributed_c10d.init_process_group
+    while "func" not in logged.__code__.co_freevars:  # Another library has wrapped it.
+        logged = logged.__wrapped__  # type: ignore[attr-defined]
+    cell = logged.__closure__[logged.__code__.co_freevars.index("func")]  # type: ignore[index]
+
+    @functools.wraps(original := cell.cell_contents)
+    def init_process_group(*args: Any, **kwargs: Any) -> None:
+        wrapper(functools.partial(original, *args, **kwargs))
+
+    cell.cell_contents = init_process_group
+
+
+def timeout_of(options: Any) -> Any:
+    """The `timedelta` in a backend's options."""
+    return options._timeout
 
 
 def abort_default_group() -> None:
-    """torch 2.6 must be given the group, or else it goes on reporting that it is initialized."""
-    dist.distributed_c10d._abort_process_group(dist.group.WORLD)
+    """`destroy_process_group` that does not wait for the work in progress."""
+    dist.distributed_c10d._abort_process_group()
 
 
 def gloo_options(interface: str | None, timeout: Any, beside: Any = None) -> Any:
@@ -213,11 +187,6 @@ def gloo_contexts(group: Any) -> int:
     return len(group.options._devices)
 
 
-def shutdown_of(group: Any) -> Any:
-    """The method that ends an NCCL process group. It was private before torch 2.7."""
-    return getattr(group, "shutdown", None) or group._shutdown
-
-
 # The compiler and the profiler
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
@@ -230,18 +199,10 @@ def never_compiled[Function: Callable[..., Any]](function: Function) -> Function
     `torch.compiler.disable` does the same with a wrapper, which costs as much as a barrier, and imports the compiler.
     """
     frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):  # From torch 2.7.
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-        function._torchdynamo_disable = True  # type: ignore[attr-defined]
-        return function
-    disabled = torch._disable_dynamo(function)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
-
-    return call  # type: ignore[return-value]
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 def compiled_module(module: nn.Module) -> nn.Module | None:

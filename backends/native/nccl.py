@@ -126,7 +126,7 @@ class Teardown:
         """Start to end a model's process group, if it has made one. A shutdown would wait for a failed job's work."""
         self._has_failed |= failed
         if group is not None:
-            self._helpers.start(group.abort if self._has_failed else torch_private.shutdown_of(group))
+            self._helpers.start(group.abort if self._has_failed else group.shutdown)
 
     def finish(self, with_default_group: bool) -> None:
         """Wait for them all, but not for long."""

@@ -1,56 +1,61 @@
 """Gives torch the backend `"compmodel"`, and for `compmodel run` puts it in gloo's place."""
 
+import functools
 import logging
-from collections.abc import Sequence
-from datetime import timedelta
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from compmodel import torch_private
-from compmodel.c10d.process_group import NAME, CompmodelGroup
+from compmodel import limits, torch_private
 from compmodel.collectives.group import Group
 from compmodel.errors import SetupError
 from compmodel.runtime.standalone import group_from_store
 
-
-def register() -> None:
-    """This changes none of torch's defaults."""
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+NAME = "compmodel"
 
 
-def _create(options: Any, backend_options: Any) -> CompmodelGroup:
-    if torch_private.backends_in(asked := torch_private.backend_being_created() or NAME) != {NAME}:
-        raise ValueError(
-            f"backend={asked!r} cannot be made: torch lets a backend that is written in Python serve only a whole "
-            f"group. Use {NAME!r} alone, and make another group for the other backend."
-        )
+def obstacle() -> str | None:
+    """Why torch cannot have this backend, or `None` if it can."""
+    if hasattr(dist, "BackendBase"):
+        return None
+    return f'the torch backend "{NAME}" needs torch 2.16 or later, and this is torch {torch.__version__}'
+
+
+def register(name: str = NAME) -> None:
+    """torch calls this, by its entry point, when a program first names the backend."""
+    dist.Backend.register_backend(name, functools.partial(_create, name), extended_api=True, devices=["cpu", "cuda"])
+    # A group keeps one backend of each type. As CUSTOM, this one would displace any other plugin in a mixed group.
+    dist.Backend.backend_type_map[name] = dist.ProcessGroup.BackendType.UNDEFINED
+
+
+def _create(name: str, options: Any, backend_options: Any) -> Any:
+    if reason := obstacle():
+        raise SetupError(reason)
+    from compmodel.c10d.backend import Backend
+
     ranks = options.global_ranks_in_group or range(options.group_size)
-    return CompmodelGroup(_meet(options.store, options.group_rank, ranks, options.timeout))
-
-
-def _meet(store: Any, position: int, ranks: Sequence[int], timeout: timedelta) -> Group:
-    return group_from_store(store, position, ranks, "gloo", timeout.total_seconds())
+    return Backend(name, options.store, options.group_rank, ranks, options.timeout)
 
 
 def replace_gloo() -> None:
-    """From now on the gloo groups that torch makes are compmodel's. They keep gloo's name, for code that asks."""
-    watchers: list[Group] = []
+    """From now on, where torch would use gloo it uses compmodel. That keeps gloo's name, for code that asks."""
+    if reason := obstacle():
+        raise SetupError(reason)
+    register("gloo")
+    torch_private.wrap_init_process_group(functools.partial(_init_and_watch, []))
 
-    def create(make: Any, backend: Any, ranks: Sequence[int], timeout: timedelta) -> Any:
-        is_gloo = torch_private.backends_in(backend) == {"gloo"}
-        group, store = make(dist.Backend(NAME) if is_gloo else backend)
-        if is_gloo and isinstance(group, CompmodelGroup):
-            group.backend_name = "gloo"
-            torch_private.rename_backend(group, backend)
-        elif not ranks and not isinstance(group, CompmodelGroup) and group.size() > 1 and backend != "fake":
-            # Another backend's job has this group only so that `compmodel status` can see it.
-            while watchers:
-                watchers.pop().end(None)
-            try:
-                watchers.append(_meet(dist.PrefixStore(NAME, store), group.rank(), range(group.size()), timeout))
-            except SetupError as error:
-                logging.getLogger("compmodel").warning("compmodel status will not see this job: %s", error)
-        return group, store
 
-    torch_private.wrap_group_creation(create)
+def _init_and_watch(watchers: list[Group], init: Callable[[], None]) -> None:
+    """A job that is all on another backend gets a group too, only so that `compmodel status` can see it."""
+    init()
+    while watchers:
+        watchers.pop().end(None)
+    backends = {pair.partition(":")[2] for pair in dist.get_backend_config().split(",")}
+    if (size := dist.get_world_size()) > 1 and backends.isdisjoint({"gloo", NAME, "fake", "mpi"}):
+        store = dist.PrefixStore(NAME, torch_private.default_store())
+        try:
+            watchers.append(group_from_store(store, dist.get_rank(), range(size), "gloo", limits.DEFAULT_TIMEOUT))
+        except SetupError as error:
+            logging.getLogger("compmodel").warning("compmodel status will not see this job: %s", error)

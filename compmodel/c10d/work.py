@@ -35,22 +35,24 @@ class Work(dist.Work):
             future.add_done_callback(lambda _: ended.set_result(None))
         return self._torch_future
 
+    def get_future_result(self) -> "torch.futures.Future[int]":
+        outcome: torch.futures.Future[int] = torch.futures.Future()
+        self._future.add_done_callback(lambda future: outcome.set_result(_outcome(future.exception())))
+        return outcome
+
     def is_completed(self) -> bool:
         return self._future.done()
-
-    def is_success(self) -> bool:
-        return self.exception() is None
-
-    def exception(self) -> BaseException | None:
-        return self._future.exception() if self._future.done() else None
 
     def result(self) -> Any:
         return self._tensors
 
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         return int(self._ranks.index(self._future.result()[0]) if isinstance(self._ranks, tuple) else self._ranks)
 
-    source_rank = _source_rank
+
+def _outcome(error: BaseException | None) -> int:
+    """As torch's `WorkResult`: success, a timeout, or another failure."""
+    return 0 if error is None else 1 if isinstance(error, CollectiveTimeout) else 2
 
 
 def completed(tensors: Any) -> Work:

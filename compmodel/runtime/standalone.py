@@ -79,8 +79,8 @@ def end_with_session(process_group: Any) -> None:
 def end_own(failure: str | None) -> None:
     """End the groups that the program has not made itself."""
     while _own:
-        (process_group := _own.pop()).members.end(failure)
-        if torch_private.store_of(process_group) is not None:
+        if torch_private.store_of(process_group := _own.pop()) is not None:
+            dist.get_backend_impl(process_group).members.end(failure)
             dist.destroy_process_group(process_group)
     while _twins:
         _twins.popitem()[1].end(failure)

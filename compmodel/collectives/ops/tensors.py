@@ -57,6 +57,12 @@ class _Memory:
         """Of tensors that are only written."""
         return [self.of(tensor, False, True) for tensor in tensors]
 
+    def scaled(self, tensor: torch.Tensor, factor: Any) -> torch.Tensor:
+        """A copy of the tensor, times `factor`, which is held until the call ends."""
+        product = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        self._held.append(product := torch.mul(tensor.detach(), factor, out=product).cpu())
+        return product
+
     def finish(self) -> None:
         """Write the copies back."""
         for tensor, copy in self._copies:
@@ -133,20 +139,21 @@ def _fits(call: Call, nbytes: int, root: int | None = None) -> bool:
     return nbytes <= call.comm.round.capacity(root)
 
 
-def _reduce(call: Call, memory: _Memory, tensors: Tensors) -> Callable[[], None]:
+def _reduce(call: Call, memory: _Memory, tensors: Tensors, factor: Any = None) -> Callable[[], None]:
     comm, root = call.comm, call.signature.root
     kernel = _kernel(call.signature.op, _one_dtype(tensors), comm.size)
     gets_result = root is None or root == comm.rank
     spans = [memory.of(tensor, True, gets_result) for tensor in tensors]
+    sources: Any = spans if factor is None else [bytes_of(memory.scaled(tensor, factor)) for tensor in tensors]
 
     def communicate() -> None:
         nbytes = sum(map(len, spans))
         is_inline = _fits(call, nbytes)
-        payloads = _agree(call, tuple(memory.layout), tensors, b"".join(spans) if is_inline else b"")
+        payloads = _agree(call, tuple(memory.layout), tensors, b"".join(sources) if is_inline else b"")
         if not is_inline:
             call.line.nbytes += nbytes
             sink = Stream(spans) if gets_result else None
-            algorithms.reduce(comm.transport.host, call, Stream(spans), sink, nbytes, kernel, root)
+            algorithms.reduce(comm.transport.host, call, Stream(sources), sink, nbytes, kernel, root)
         elif gets_result and nbytes:
             kernel(payloads, total := spans[0] if len(spans) == 1 else memoryview(bytearray(nbytes)))
             if len(spans) > 1:
@@ -155,11 +162,16 @@ def _reduce(call: Call, memory: _Memory, tensors: Tensors) -> Callable[[], None]
     return communicate
 
 
-def _reduce_scatter(call: Call, memory: _Memory, outputs: Tensors, inputs: Sequence[Any]) -> Callable[[], None]:
+def _reduce_scatter(
+    call: Call, memory: _Memory, outputs: Tensors, inputs: Sequence[Any], factor: Any = None
+) -> Callable[[], None]:
     comm = call.comm
     kernel = _kernel(call.signature.op, _one_dtype(outputs), comm.size)
     sinks = memory.outputs(outputs)
     layout = tuple(memory.layout)
+    if factor is not None:
+        scaled = functools.partial(memory.scaled, factor=factor)
+        inputs = [scaled(each) if isinstance(each, torch.Tensor) else list(map(scaled, each)) for each in inputs]
     parts = [
         _one_for_each(call, memory, _apart(each, out), out, False) for each, out in zip(inputs, outputs, strict=True)
     ]

@@ -45,9 +45,9 @@ def every_call(group, length, async_op, device="cpu"):
         run(dist.all_reduce, mine(dtype=dtype))
     run(dist.broadcast, mine(), last)
     run(dist.all_gather, rooms(), mine())
-    run(dist.all_gather_into_tensor, mine(size), mine())
-    run(dist.all_gather_into_tensor, whole := mine(size), whole[rank * length :][:length])
-    run(dist.reduce_scatter_tensor, mine(), mine(size))
+    run(dist.all_gather_single, mine(size), mine())
+    run(dist.all_gather_single, whole := mine(size), whole[rank * length :][:length])
+    run(dist.reduce_scatter_single, mine(), mine(size))
     run(dist.all_to_all_single, mine(size), mine(size) + rank)
     rows = [length * (rank + peer) for peer in range(size)]
     run(
@@ -72,7 +72,7 @@ def test_every_call_gives_what_gloo_gives(job):
     def check():
         warnings.simplefilter("ignore", FutureWarning)
         ours = dist.new_group(backend="compmodel")
-        assert dist.get_backend(ours) == ours.name() == "compmodel"
+        assert dist.get_backend(ours) == dist.get_backend_impl(ours).name() == "compmodel"
         large = 700 if cm.limits.INLINE_BYTES < 100 else 150_000
         for length, async_op in ((1, False), (9, True), (large, False), (large, True)):
             expected = every_call(dist.group.WORLD, length, False)
@@ -102,6 +102,13 @@ def test_what_gloo_lacks_and_the_short_forms(trio):
         dist.all_to_all(
             dealt := [torch.empty(rank + 1) for _ in range(3)], [torch.ones(n + 1) for n in range(3)], group
         )
+        dist.gather_single(torch.tensor([rank]), gathered := torch.zeros(3, dtype=torch.int64), 1, group)
+        assert gathered.tolist() == ([0, 1, 2] if rank == 1 else [0, 0, 0])
+        for length in (3, 90_000):
+            premul = dist.ReduceOp.PREMUL_SUM(0.5 + rank)
+            dist.reduce_scatter_single(share := torch.empty(length // 3), ones := torch.ones(length), premul, group)
+            dist.reduce(ones, 0, premul, group)
+            assert (share.unique(), ones.unique()) == (4.5, 1 if rank else 4.5)
         group.allreduce(most := torch.tensor(rank), dist.ReduceOp.MAX).wait()
         group.broadcast(first := torch.tensor(rank), 1).wait()
         dist.broadcast(same_elements := torch.full([(), (1,)][rank > 0], rank), 2, group)
@@ -143,7 +150,7 @@ def test_sends_and_receives(trio, length):
             dist.send(torch.full((length, 2), float(rank))[:, 1], 0, group, tag=5)
             return dist.send(torch.ones(length + 1), 0, group) if rank == 1 else None
         assert sorted((dist.recv(strided, None, group, tag=5), strided.mean().item()) for _ in "ab") == [(1, 1), (2, 2)]
-        with pytest.raises(cm.MismatchError, match=rf"test_process_group.py:\d+.*rank 1 sent {length + 1} elements"):
+        with pytest.raises(cm.MismatchError, match=rf"test_backend.py:\d+.*rank 1 sent {length + 1} elements"):
             dist.recv(taken, 1, group)
 
     trio.run(check)
@@ -167,7 +174,7 @@ def test_where_gloo_aborts_or_hangs_the_line_is_named_and_the_group_goes_on(pair
         group = dist.new_group(backend="compmodel")
         with pytest.raises(cm.MismatchError, match=f"(?s){expected}") as caught:
             call(cm.get_rank(), group)
-        assert "test_process_group.py" in str(caught.value)
+        assert "test_backend.py" in str(caught.value)
         dist.all_reduce(total := torch.ones(1), group=group)
         return total.item()
 
@@ -194,7 +201,7 @@ def test_work_is_really_async_and_a_callback_may_make_a_call(pair):
         failing = dist.all_reduce(torch.ones(1 + cm.get_rank()), group=group, async_op=True)
         with pytest.raises(RuntimeError, match="MismatchError"):
             failing.get_future().wait()
-        assert not failing.is_success()
+        assert [each.get_future_result().wait() for each in (work, failing)] == [0, 2]
         return chained.wait().item(), work.result()[0] is tensors[0]
 
     assert pair.run(check) == [(5, True)] * 2
@@ -218,7 +225,7 @@ def test_threads_take_turns(pair):
 def test_ranks_that_wait_on_different_groups(pair):
     def check():
         groups = [dist.new_group(backend="compmodel") for _ in range(2)]
-        with pytest.raises(cm.DeadlockError, match="all_reduce.*test_process_group.py"):
+        with pytest.raises(cm.DeadlockError, match="all_reduce.*test_backend.py"):
             dist.all_reduce(torch.ones(1), group=groups[cm.get_rank()], async_op=True).wait()
 
     pair.run(check, timeout=20)
@@ -226,11 +233,9 @@ def test_ranks_that_wait_on_different_groups(pair):
 
 @pytest.mark.parametrize("pair", ["shm"], indirect=True)
 def test_a_deadlock_is_found_though_one_rank_still_has_a_group_of_an_earlier_job(pair):
-    """torch 2.6 does not shut a destroyed group down, so each rank's lasts until it is collected."""
-
     def check():
         rank, kept = cm.get_rank(), dist.new_group(backend="compmodel")
-        with mock.patch.object(type(kept), "shutdown"):
+        with mock.patch.object(type(dist.get_backend_impl(kept)), "shutdown"):
             dist.destroy_process_group(kept)
         if rank:
             kept.abort()
@@ -274,17 +279,50 @@ def test_as_the_default_group_with_each_store_and_nothing_is_left(pair, tmp_path
         # The first turn loads modules, and some of torch's keep that turn's group as an argument's default.
         assert all(later <= earlier for earlier, later in zip(counts[1], counts[3], strict=True)), counts
         assert not (tmp_path / "2").exists()
-        with pytest.raises(ValueError, match="serve only a whole group"):
-            dist.init_process_group("cpu:compmodel,cuda:gloo", store=dist.HashStore(), rank=0, world_size=1)
-        kept = torch.ones(1)  # torch 2.6 hangs if gloo's thread frees a tensor while the group is destroyed.
         for backend in ("cpu:gloo", None):  # torch's own choices stay as they were.
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-            assert (dist.barrier(), dist.all_reduce(kept), type(dist.group.WORLD)) == (None, None, dist.ProcessGroup)
+            assert type(dist.get_backend_impl()) is dist.ProcessGroupGloo
             dist.destroy_process_group()
 
     pair.run(check)
 
 
-def test_a_bare_import_of_torch_loads_nothing_of_compmodel():
-    program = "import sys, torch.distributed; sys.exit(any(name.startswith('compmodel') for name in sys.modules))"
+def test_one_string_is_enough_and_until_then_torch_loads_nothing_of_compmodel():
+    program = """if True:
+        import sys, torch.distributed as dist
+        assert not any(name.startswith("compmodel") for name in sys.modules)
+        dist.init_process_group("compmodel", store=dist.HashStore(), rank=0, world_size=1)
+        assert dist.get_backend_impl().members.size == 1
+    """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_it_serves_half_of_a_group_and_a_monitored_barrier_names_who_is_late(pair):
+    def check():
+        dist.Backend.register_backend("plugin", dist.ProcessGroupGloo, devices=["cuda"])
+        group = dist.new_group(backend="cpu:compmodel,cuda:plugin")
+        assert type(group.get_backend(torch.device("cuda"))) is dist.ProcessGroupGloo
+        with pytest.raises(cm.MismatchError):
+            dist.all_reduce(torch.ones(1 + cm.get_rank()), group=group)
+        dist.monitored_barrier(group)
+        if cm.get_rank() == 0:
+            with pytest.raises(cm.CollectiveTimeout, match="rank 1"):
+                dist.monitored_barrier(group, timedelta(milliseconds=200))
+        cm.barrier()
+
+    pair.run(check)
+
+
+@pytest.mark.parametrize("trio", ["shm"], indirect=True)
+def test_a_group_is_split(trio):
+    def check():
+        parent = dist.new_group(backend="compmodel")
+        part = dist.split_group(parent, [[2, 0]], timedelta(seconds=77))
+        if cm.get_rank() == 1:
+            return part
+        dist.all_gather_single(found := torch.zeros(2), torch.tensor([float(cm.get_rank())]), part)
+        assert found.tolist() == dist.get_process_group_ranks(part)
+        return sorted(found.tolist()), dist.get_backend_impl(part).members.timeout
+
+    assert trio.run(check) == [([0, 2], 77), dist.GroupMember.NON_GROUP_MEMBER, ([0, 2], 77)]
