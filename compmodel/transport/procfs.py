@@ -5,6 +5,7 @@ Such a file is opened through `/proc`, which only its owner's user may do. It va
 
 import ctypes
 import os
+import sys
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -31,6 +32,8 @@ def is_alive(process: psutil.Process) -> bool:
 
 def memory_file(name: str, size: int) -> IO[bytes]:
     """A private file in memory, which /dev/shm does not bound. Its pages exist once they are written."""
+    if sys.platform != "linux":
+        raise OSError("files in memory need Linux")
     # Not `os.memfd_create`, which a Python built against an old libc lacks, as conda-forge's is.
     if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
         raise OSError(number := ctypes.get_errno(), f"memfd_create: {os.strerror(number)}")

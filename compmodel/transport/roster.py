@@ -1,6 +1,5 @@
 """After a job's ranks have connected: they tell each other how each is reached outside of collectives."""
 
-import contextlib
 import secrets
 import socket
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from compmodel.errors import SetupError
 from compmodel.model import ComputationModel, OutOfBand
 from compmodel.model.devices import selected_index
 from compmodel.reporting import rank_table
-from compmodel.transport import connect
+from compmodel.transport import connect, features
 from compmodel.transport.health.courier import Courier
 from compmodel.transport.health.reporter import Job
 from compmodel.transport.health.status import CallInfo
@@ -33,7 +32,7 @@ def introduce(transport: connect.Transport, model: ComputationModel, call: CallI
     monitor, shm, inbox = transport.monitor, transport.shm, None
     page = monitor.reporter.open_page()
     if shm and page:
-        with contextlib.suppress(OSError):
+        with features.noting_failure("messages in shared memory"):
             inbox = Inbox(shm.size - 1)
     mine = socket.gethostname(), connect.process_space(), secrets.token_hex(4), page, inbox and inbox.handles
     kind = type(model).__name__ + (f" on {model.direct_device.type}" if model.direct_device else "")
@@ -71,6 +70,6 @@ def _check_one_backend(entries: dict[int, _Entry]) -> None:
 
 
 def _opens(handle: Handle) -> bool:
-    with contextlib.suppress(OSError), handle.open():
+    with features.noting_failure("messages in shared memory"), handle.open():
         return True
     return False

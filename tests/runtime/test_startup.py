@@ -188,19 +188,6 @@ def test_inside_another_frameworks_script(tmp_path, start):
     assert run([*launcher, write_script(tmp_path, script)]).count("gathered [0, 1, 1] shared memory") == 2
 
 
-def test_without_posix_ipc_the_backend_carries_the_data(tmp_path):
-    script = """
-        import sys
-
-        sys.modules["posix_ipc"] = None
-        import compmodel as cm
-
-        sys.stdout.write(f"{cm.all_reduce(1)} {cm.get_transport()}\\n")
-    """
-    output = run([*torchrun(2), write_script(tmp_path, script)])
-    assert output.count("2 backend (posix_ipc is not installed on ranks 0-1)") == 2
-
-
 def test_the_shared_memory_switch_as_people_type_it(monkeypatch):
     for typed in ("0", " Off\r", "FALSE"):
         monkeypatch.setenv("COMPMODEL_SHM", typed)
@@ -208,20 +195,6 @@ def test_the_shared_memory_switch_as_people_type_it(monkeypatch):
     monkeypatch.setenv("COMPMODEL_SHM", "disabled")
     with pytest.raises(cm.SetupError, match="neither 0 nor 1"):
         segment.obstacle()
-
-
-def test_without_timed_waits_the_backend_carries_the_data(pair):
-    def check():
-        import posix_ipc
-
-        cm.finalize()
-        os.environ["COMPMODEL_SHM"] = "1"
-        posix_ipc.SEMAPHORE_TIMEOUT_SUPPORTED = cm.get_rank() == 0
-        total = cm.all_reduce(1)
-        posix_ipc.SEMAPHORE_TIMEOUT_SUPPORTED = True
-        return total, cm.get_transport()
-
-    assert pair.run(check) == [(2, "backend (this system's semaphores have no timed waits on rank 1)")] * 2
 
 
 ASKING_WORKERS = """

@@ -230,14 +230,15 @@ def test_what_a_signal_handler_raises_is_not_lost(pair):
     ("target", "error"),
     [
         ("os.posix_fallocate", OSError(errno.ENOSPC, "No space left on device")),
-        ("posix_ipc.Semaphore", OSError(errno.EROFS, "Read-only file system")),
+        ("compmodel.transport.shm.segment._SemLock", OSError(errno.EROFS, "Read-only file system")),
     ],
 )
 @pytest.mark.parametrize("trio", ["shm"], indirect=True)
 def test_when_one_rank_cannot_use_shared_memory_all_fall_back(trio, culprit, target, error):
     def check():
         cm.finalize()
-        with mock.patch(target, side_effect=error) if cm.get_rank() == culprit else mock.MagicMock():
+        failing = mock.Mock(side_effect=error, _rebuild=mock.Mock(side_effect=error))
+        with mock.patch(target, failing) if cm.get_rank() == culprit else mock.MagicMock():
             total = cm.all_reduce(1)
         return total, cm.get_transport()
 

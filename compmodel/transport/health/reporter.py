@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from compmodel.errors import DeadlockError
+from compmodel.transport import features
 from compmodel.transport.health import deadlock, page, watchdog
 from compmodel.transport.health.activity import Activity
 from compmodel.transport.health.courier import Courier
@@ -91,7 +92,7 @@ class Reporter:
 
     def open_page(self) -> Handle | None:
         """The handle of this rank's page, on a system that can have one."""
-        with contextlib.suppress(AttributeError, OSError):
+        with features.noting_failure("compmodel status"):
             self.page = self.page or page.Page()
             self.activity.last_call = self.page.last_call
         return self.page.handle if self.page else None

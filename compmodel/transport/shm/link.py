@@ -6,8 +6,6 @@ writes step `n + 2`, no one is still reading step `n`. Meanwhile writing one ste
 The semaphores also order the writes, which a flag in memory would not do on ARM.
 """
 
-import _signal  # type: ignore[import-not-found, unused-ignore]
-import signal
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +17,6 @@ from compmodel.transport import algorithms
 from compmodel.transport.health.monitor import PeerMonitor
 from compmodel.transport.health.status import CallInfo, Link, RankStatus
 from compmodel.transport.path import Answerer, DataPath, Outputs, Step, aligned_part
-from compmodel.transport.shm import segment as segments
 from compmodel.transport.shm.load import LoadMeter
 from compmodel.transport.shm.segment import SLOT_HEADER_BYTES, STATUS_BYTES, Segment
 from compmodel.waiting import Deadline, wait
@@ -40,7 +37,6 @@ _SPINS = 5000
 _BUSY_SPINS = 200
 _SMALLEST_STEP = 64 * limits.KIB
 _STEPS_TO_OVERLAP = 8
-_SIGNALS = [int(number) for number in signal.valid_signals()]
 
 
 class _Side(NamedTuple):
@@ -199,8 +195,7 @@ class ShmLink(DataPath, Link):
     def _await_peers(self, call: CallInfo, peers: Sequence[object], semaphore: Any) -> None:
         for _ in peers:
             for _ in self._spins:
-                if semaphore.value:
-                    semaphore.acquire()
+                if semaphore.acquire(False):
                     break
             else:
                 self._sleep_on(call, semaphore)
@@ -211,7 +206,7 @@ class ShmLink(DataPath, Link):
             self._spins = range(_BUSY_SPINS if self._is_busy else _SPINS)
         since, seconds = time.monotonic(), min(limits.CHECK_SECONDS, call.timeout)
         try:
-            if not _acquire(semaphore, seconds):
+            if not semaphore.acquire(True, seconds):
                 self._keep_waiting(call, semaphore, seconds, Deadline(call.timeout, since))
         except BaseException:
             # A peer that comes late must not complete a call that this rank has given up.
@@ -229,11 +224,11 @@ class ShmLink(DataPath, Link):
                 error = monitor.failure or monitor.check(self, deadline, call.line.site)
             else:
                 error = monitor.failure or monitor.diagnose(self.step, self.statuses(is_urgent=False), [])
-            if error and not semaphore.value:
+            if error and semaphore._is_zero():
                 raise error
 
         check()
-        wait(partial(_acquire, semaphore, seconds), check, pause=0)
+        wait(partial(semaphore.acquire, True, seconds), check, pause=0)
 
     def post(self, status: RankStatus) -> None:
         start, data = self._segment.status_at(self.rank), status.pack()[: STATUS_BYTES - 1]
@@ -253,16 +248,3 @@ class ShmLink(DataPath, Link):
         self._star_sides.clear()
         self._segment.close()
         vars(self).pop("_memory", None)
-
-
-def _acquire(semaphore: Any, seconds: float) -> bool:
-    # When a signal interrupts its wait, posix_ipc runs the handler and discards what that raises, SystemExit included.
-    # So signals are held back until the wait is over. `signal`'s own wrapper would cost more than the wake-up.
-    mask = _signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    try:
-        semaphore.acquire(seconds)
-    except (segments.posix_ipc.BusyError, segments.posix_ipc.SignalError):
-        return False
-    finally:
-        _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return True

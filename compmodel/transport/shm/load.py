@@ -6,6 +6,8 @@ import os
 import time
 from pathlib import Path
 
+from compmodel.transport import features
+
 # A thread that shares its core waits about as long as it runs. The kernel's own threads cost it a few percent.
 _BUSY_SHARE = 0.5
 _WINDOW_CPU_SECONDS = 0.02
@@ -56,7 +58,6 @@ class LoadMeter:
 
 def _seconds_queued() -> float:
     """A kernel that keeps no such count is taken for idle."""
-    try:
+    with features.noting_failure("sensing a busy host"):
         return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
-    except OSError:
-        return 0.0
+    return 0.0

@@ -4,38 +4,30 @@ The segment holds a token, then for each rank a status and two slots. Two wide s
 host uses, lie in a file in memory that /dev/shm does not bound. Its pages exist once they are written.
 """
 
+import _multiprocessing
 import contextlib
 import mmap
 import os
+import sys
 from collections.abc import Sequence
 from typing import IO, Any
 
 from compmodel import limits
-from compmodel.errors import SetupError
+from compmodel.transport import features
 from compmodel.transport.procfs import Handle, memory_file
-
-try:
-    import posix_ipc
-except ImportError:  # It has no Windows build.
-    posix_ipc = None
 
 STATUS_BYTES = 32 * limits.KIB
 SLOT_HEADER_BYTES = 64
 _TOKEN_BYTES = mmap.PAGESIZE
+_FOLDER = "/dev/shm"
+# Not `multiprocessing.Semaphore`, which cannot be opened by name, and starts a process to track its names.
+_SemLock: Any = _multiprocessing.SemLock  # type: ignore[attr-defined, unused-ignore]
+_COUNTING = 1
 
 
 def obstacle() -> str | None:
     """Why this rank will not use shared memory, if it will not."""
-    setting = os.environ.get("COMPMODEL_SHM", "").strip().lower()
-    if setting in ("0", "false", "no", "off"):
-        return f"COMPMODEL_SHM={setting}"
-    if setting not in ("", "1", "true", "yes", "on"):
-        raise SetupError(f"COMPMODEL_SHM={setting!r} is neither 0 nor 1")
-    if posix_ipc is None:
-        return "posix_ipc is not installed"
-    if not (posix_ipc.SEMAPHORE_TIMEOUT_SUPPORTED and posix_ipc.SEMAPHORE_VALUE_SUPPORTED):
-        return "this system's semaphores have no timed waits"
-    return None
+    return features.switched_off("COMPMODEL_SHM") or (None if sys.platform == "linux" else "shared memory needs Linux")
 
 
 class Segment:
@@ -57,17 +49,17 @@ class Segment:
 
     def open(self, create: bool) -> str | None:
         """Create or attach. Returns what went wrong, if anything did."""
-        flags = posix_ipc.O_CREX if create else 0
+        flags, most = os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT | os.O_EXCL if create else 0), _SemLock.SEM_VALUE_MAX
         try:
-            handle = posix_ipc.SharedMemory(self._name, flags, mode=0o600)
-            try:
+            with open(os.open(_FOLDER + self._name, flags, 0o600), "r+b", buffering=0) as file:
                 # Unreserved pages would be SIGBUS when /dev/shm fills up later.
-                os.posix_fallocate(handle.fd, 0, self._bytes)
-                self.memory = mmap.mmap(handle.fd, self._bytes)
-            finally:
-                handle.close_fd()
-            self.semaphores = [posix_ipc.Semaphore(name, flags, mode=0o600) for name in self._semaphore_names]
-        except (OSError, ValueError, MemoryError, posix_ipc.Error) as error:
+                os.posix_fallocate(file.fileno(), 0, self._bytes)
+                self.memory = mmap.mmap(file.fileno(), self._bytes)
+            self.semaphores = [
+                _SemLock(_COUNTING, 0, most, name, False) if create else _SemLock._rebuild(0, _COUNTING, most, name)
+                for name in self._semaphore_names
+            ]
+        except (OSError, MemoryError) as error:
             return f"/dev/shm cannot be used ({error})"
         if create:
             self.memory[: len(self._token)] = self._token
@@ -75,7 +67,7 @@ class Segment:
 
     def create_wide(self) -> Handle | None:
         """Make the wide slots, and return the handle by which this user's other processes can open them."""
-        with contextlib.suppress(AttributeError, OSError):
+        with features.noting_failure("wide slots"):
             self._wide_file = memory_file("compmodel", 2 * self._size * self.wide_bytes)
             return Handle.of(self._wide_file)
         return None
@@ -83,7 +75,7 @@ class Segment:
     def open_wide(self, handle: Sequence[int] | None) -> bool:
         """Map the wide slots, and say whether that worked."""
         if handle:
-            with contextlib.suppress(OSError), Handle(*handle).open() as file:
+            with features.noting_failure("wide slots"), Handle(*handle).open() as file:
                 self.wide = mmap.mmap(file.fileno(), 0)
         return self.wide is not None
 
@@ -91,16 +83,15 @@ class Segment:
         """Remove the names, so that nothing stays behind however the ranks end."""
         if self._wide_file is not None:
             self._wide_file.close()
-        with contextlib.suppress(OSError, posix_ipc.Error):
-            posix_ipc.unlink_shared_memory(self._name)
+        with contextlib.suppress(OSError):
+            os.unlink(_FOLDER + self._name)
         for name in self._semaphore_names:
-            with contextlib.suppress(OSError, posix_ipc.Error):
-                posix_ipc.unlink_semaphore(name)
+            with contextlib.suppress(OSError):
+                _multiprocessing.sem_unlink(name)  # type: ignore[attr-defined, unused-ignore]
 
     def close(self) -> None:
         """Let go of the semaphores. The mapping goes with its last view."""
-        while self.semaphores:
-            self.semaphores.pop().close()
+        self.semaphores.clear()
         vars(self).pop("memory", None)
         self.wide = None
 
