@@ -1,6 +1,7 @@
 """`auto_model`, `auto_optim` and `no_sync`: data-parallel training, the same on every backend."""
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -184,6 +185,13 @@ def _is_sharded(name: str, parameter: torch.Tensor, members: Group) -> bool:
             'Pass the data-parallel dimension of the mesh, as in group=mesh["dp"], or apply fully_shard over it.'
         )
     return len(shared) > 1
+
+
+def group_averaging(model: nn.Module) -> GroupLike:
+    """The group over which a model's gradients are averaged, or `None` for the whole job."""
+    wrappers = [layer.process_group for layer in layers(model) if isinstance(layer, DistributedDataParallel)]
+    states = filter(None, map(state_of, model.parameters()))
+    return next(itertools.chain((state.averager.world for state in states), wrappers), None)
 
 
 @contextlib.contextmanager

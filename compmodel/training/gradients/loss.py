@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from typing import SupportsFloat
+from collections.abc import Callable
+from typing import Any, SupportsFloat
 
 from compmodel.api import GroupLike, all_gather, ranks_of
 from compmodel.reporting import call_site
@@ -14,15 +15,28 @@ def loss_weight(count: SupportsFloat, *, group: GroupLike = None) -> float:
     It is `count * ranks / (the sum of the counts)`, so the averaged gradients are those of the mean over all tokens.
     It is 0 if no rank has a token.
     """
-    number = count.item() if math.prod(getattr(count, "shape", [0])) == 1 else count  # type: ignore[attr-defined]
-    is_valid = isinstance(number, numbers.Real) and 0 <= float(number) < math.inf
-    # A bad count is sent as text, so that every rank raises.
-    counts = all_gather(float(number) if is_valid else repr(count), group=group, tag="loss_weight")
-    for position, theirs in enumerate(counts):
-        if isinstance(theirs, str):
-            raise ValueError(
-                f"rank {ranks_of(group)[position]}, in loss_weight at {call_site()}: "
-                f"count={theirs} is not one finite number of at least 0. Pass one such as mask.sum()."
-            )
-    total = math.fsum(counts)  # type: ignore[arg-type]
-    return float(number) * len(counts) / total if total else 0.0
+    rows = gather_counts(lambda: [checked_count(count)], group, "loss_weight")
+    total = math.fsum(number for (number,) in rows)
+    return checked_count(count) * len(rows) / total if total else 0.0
+
+
+def checked_count(count: Any) -> float:
+    """A number, or a tensor of one element, as a float."""
+    number = count.item() if math.prod(getattr(count, "shape", [0])) == 1 else count
+    if not (isinstance(number, numbers.Real) and 0 <= float(number) < math.inf):
+        raise ValueError(f"count={count!r} is not one finite number of at least 0. Pass one such as mask.sum().")
+    return float(number)
+
+
+def gather_counts(take: Callable[[], list[float]], group: GroupLike, name: str) -> list[list[float]]:
+    """Each member's `take()`. If that raises `ValueError` on one, this does on all."""
+    cause = None
+    try:
+        own: Any = take()
+    except ValueError as error:
+        own, cause = str(error), error
+    rows = all_gather(own, group=group, tag=name)
+    for rank, row in zip(ranks_of(group), rows, strict=True):
+        if isinstance(row, str):
+            raise ValueError(f"rank {rank}, in {name} at {call_site()}: {row}") from cause
+    return rows
