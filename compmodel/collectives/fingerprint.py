@@ -21,6 +21,7 @@ import torch
 from compmodel import limits
 from compmodel.collectives.signature import digest
 from compmodel.reporting import name_type
+from compmodel.tree.containers import FrozenDict
 from compmodel.tree.pairing import describe_node
 from compmodel.wire import guard
 from compmodel.wire.buffers.streams import Stream
@@ -115,9 +116,11 @@ def _hash_cycles(nodes: list[Node]) -> None:
 def _take_apart(value: Any) -> tuple[str, Parts]:
     """An object's label and parts."""
     kind = type(value)
-    if kind in (list, tuple, dict, set, frozenset):
-        # A dict's label has no length, so that the error names the key that a rank lacks.
-        return "dict" if kind is dict else f"{kind.__name__} of {len(value)}", _entries(value)
+    if kind is dict or kind is FrozenDict:
+        # The label has no length, so that the error names the key that a rank lacks.
+        return kind.__name__, _entries(value if kind is dict else dict(value))
+    if kind in (list, tuple, set, frozenset):
+        return f"{kind.__name__} of {len(value)}", _entries(value)
     if kind is np.ndarray:
         return _array(value)
     if isinstance(value, np.generic) and kind.__module__ == "numpy":
@@ -327,6 +330,10 @@ def _scipy_matrix(matrix: Any) -> Parts:
 # The classes whose pickles show how they are stored or were built, by package and name. Each has its real contents.
 _CONTENTS: dict[tuple[str, str], Callable[[Any], Parts]] = {
     ("builtins", "code"): lambda code: _fields(code, ("co_code", "co_consts", "co_names")),
+    ("functools", "partial"): lambda call: [
+        *_fields(call, ("func", "args", "keywords")),
+        *_attributes(call, vars(call)),
+    ],
     ("numpy", "MaskedArray"): _masked_array,
     ("pandas", "ExtensionArray"): _pandas_array,
     ("pandas", "ExtensionDtype"): lambda dtype: _fields(dtype, ("name", *dtype._metadata)),

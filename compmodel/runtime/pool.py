@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import pickle
 import queue
 import sys
 import tempfile
@@ -14,7 +15,6 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import psutil
 
 from compmodel import limits
@@ -76,7 +76,7 @@ class RankPool:
             for rank in self._ranks:
                 with contextlib.suppress(ConnectionError):  # `_collect` finds it dead.
                     rank.pipe.send_bytes(job)
-            return [cloudpickle.loads(result) for result in self._collect(self._ranks, timeout)]
+            return [pickle.loads(result) for result in self._collect(self._ranks, timeout)]
         except BaseException:
             self.close(grace=_FAILURE_SECONDS)
             raise

@@ -4,13 +4,12 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from compmodel.errors import PeerError
 from compmodel.runtime import getters, registry, session
 from compmodel.runtime.pool import RankPool
 
-_Result = TypeVar("_Result")
 _PASSED_ON = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
 ]
@@ -88,7 +87,7 @@ class Parallel:
             self._started = False
             session.end(session.describe_failure(error))
 
-    def run(self, fn: Callable[..., _Result], *args: Any, **kwargs: Any) -> list[_Result]:
+    def run[Result](self, fn: Callable[..., Result], *args: Any, **kwargs: Any) -> list[Result]:
         """Call `fn(local_rank, *args, **kwargs)`. Returns the result of each rank that this process ran or spawned."""
         if self._nproc is None:
             return [fn(getters.get_local_rank(), *args, **kwargs)]

@@ -10,12 +10,11 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import psutil
 
 from compmodel import limits
 from compmodel.runtime import getters, registry, session
-from compmodel.runtime.jobs import Failure, unpack_job
+from compmodel.runtime.jobs import Failure, pack_outcome, share_definitions_with_children, unpack_job
 from compmodel.runtime.processes import kill
 from compmodel.transport.procfs import is_alive
 
@@ -31,6 +30,7 @@ def main(setup_file: str, parent_pid: str) -> None:
 def _serve(setup_file: str) -> None:
     address, sys.argv, backend, cls, options = unpack_job(Path(setup_file).read_bytes())
     registry.register_backend(backend, cls)
+    share_definitions_with_children()
     with Client(address) as parent:
         parent.send(os.getpid())
         try:
@@ -61,7 +61,7 @@ def _run_next(parent: "Connection[Any, Any]") -> bool:
             raise
         result = None
     _flush()
-    parent.send(cloudpickle.dumps(result))
+    parent.send(pack_outcome(result))
     return not is_last
 
 
@@ -80,4 +80,7 @@ def _end_with(parent_pid: int) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    # Under its own name, since the script's definitions will take their places in `__main__`.
+    from compmodel.runtime import worker  # noqa: PLW0406
+
+    worker.main(*sys.argv[1:])

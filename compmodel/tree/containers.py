@@ -2,14 +2,17 @@
 
 A container may have attributes beside its entries. Some are settings, which stay. Others follow from the entries, and
 would be stale in a copy. So its own constructor builds the new one, and what that works out is told from a setting by
-building the old one again.
+building the old one again. What its other methods work out cannot be renewed, so that is forgotten or refused.
 """
 
+import builtins
 import contextlib
 import copy
 import dataclasses
+import dis
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +23,11 @@ from compmodel.errors import UnsupportedValueError
 from compmodel.reporting import name_type
 
 Entries = dict[Any, Any]
+FrozenDict: Any = getattr(builtins, "frozendict", dict)
+"""From Python 3.15."""
 _ABSENT = object()
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__", "__setstate__")
+_SETTERS = frozenset({"__setattr__", "__dict__", "setattr", "vars"})
 # Python shares these, so that an attribute is such an entry proves nothing.
 _SHARED = (type(None), bool, int, str, bytes)
 
@@ -62,6 +69,8 @@ def build_mapping(node: Any, entries: Entries) -> Any:
         built = _first_to_hold(entries, _items, lambda: cls(entries), lambda: cls(**entries))
         if built is not None:
             return built
+        if isinstance(node, FrozenDict) and not isinstance(node, dict):
+            return FrozenDict.__new__(cls, entries)
         # A dict holds its entries itself. Any other mapping's shallow copy may share them with the original.
         built = copy.copy(node) if isinstance(node, dict) else copy.deepcopy(node, {id(v): v for v in old.values()})
         if getattr(node, "__dict__", None) is node:
@@ -118,9 +127,39 @@ def _with_attributes(node: Any, old: Entries, entries: Entries, construct: Calla
         elif _is_data(value, opaque_counts=False):
             with contextlib.suppress(AttributeError):
                 object.__delattr__(built, name)
-        elif not _is_equal(value, again().get(name, _ABSENT)):
+        elif _is_equal(value, fresh := again().get(name, _ABSENT)):
+            continue
+        elif not (name in _computed_by_methods(type(node)) or (name[:1] == "_" and _is_plain_dataclass(node))):
             object.__setattr__(built, name, value)
+        elif fresh is _ABSENT:
+            with contextlib.suppress(AttributeError):
+                object.__delattr__(built, name)
+        elif not (fresh is None or (type(fresh) in (dict, list, set) and not fresh)):  # Those are empty caches.
+            raise UnsupportedValueError(
+                f"a {name_type(type(node))} has changed its attribute {name} since it was made. That may follow from "
+                "its entries, and would be stale in the result. Make it a property, a cached_property or an entry."
+            )
     return built
+
+
+def _is_plain_dataclass(node: Any) -> bool:
+    return dataclasses.is_dataclass(node) and not isinstance(node, dict)
+
+
+@functools.lru_cache(256)
+def _computed_by_methods(cls: type) -> set[str]:
+    """The attributes that a class sets outside its constructors, in methods that do more than store arguments."""
+    names = set()
+    for name, member in (item for base in cls.__mro__ for item in vars(base).items()):
+        method = member.fget if isinstance(member, property) else member
+        if isinstance(method, types.FunctionType) and name not in _CONSTRUCTORS:
+            code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+            steps = list(dis.get_instructions(code))
+            if any(step.opname.startswith(("BINARY_", "CALL")) for step in steps):
+                names |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+                if _SETTERS.intersection(code.co_names):  # As a frozen class must.
+                    names |= {constant for constant in code.co_consts if type(constant) is str}
+    return names
 
 
 def attributes_of(node: Any) -> dict[str, Any]:

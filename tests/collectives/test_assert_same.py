@@ -269,3 +269,12 @@ def test_entries_whose_keys_print_alike_are_all_compared(pair):
             cm.assert_same({float("nan"): cm.get_rank(), float("nan"): 0})
 
     pair.run(check)
+
+
+def test_a_partial_is_its_function_and_arguments(pair):
+    def check():
+        cm.assert_same(cm.broadcast(functools.partial(max, 1, key=abs)))
+        with pytest.raises(cm.MismatchError, match=r"value.keywords\['default'\]"):
+            cm.assert_same(functools.partial(max, default=cm.get_rank()))
+
+    pair.run(check)

@@ -54,6 +54,7 @@ def test_sync_bn_compiles(pair):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch has no tracer on this Python")
 def test_a_trace_is_refused_and_the_group_goes_on(pair):
     def check():
         with pytest.raises(ValueError, match="torch.jit.trace cannot record"):

@@ -41,6 +41,96 @@ with cm.Parallel("auto") as parallel:
     run([sys.executable, "-c", program])
 
 
+DEFINITIONS = """
+import dataclasses, enum, functools, io, typing, torch, compmodel as cm
+from torch.utils.data import DataLoader, Dataset
+
+if typing.TYPE_CHECKING:
+    from pandas import DataFrame
+type Tree[Leaf] = Leaf | list[Tree[Leaf]]
+OFFSET = 0
+
+class Split(enum.Enum):
+    TRAIN = 1
+
+@dataclasses.dataclass(slots=True)
+class Sample:
+    number: int
+    split: Split = Split.TRAIN
+    history: list[int] = dataclasses.field(default_factory=list)
+
+class Numbers(Dataset):
+    @functools.cached_property
+    def scale(self):
+        return 10
+    def __len__(self):
+        return 2
+    def __getitem__(self, index):
+        return Sample(self.scale * index + OFFSET)
+
+def set_offset(worker):
+    global OFFSET
+    OFFSET = 5
+
+def main(local_rank, method):
+    loader = DataLoader(Numbers(), None, num_workers=1, worker_init_fn=set_offset, multiprocessing_context=method)
+    samples = list(loader)
+    assert all(type(sample) is Sample and not hasattr(sample, "__dict__") for sample in samples)
+    torch.save(samples, io.BytesIO())
+    assert typing.get_type_hints(Sample)["split"] is Split and Tree.__value__.__args__[1].__args__[0].__origin__ is Tree
+    return samples
+
+getter = Numbers.__getitem__
+"""
+
+
+@pytest.mark.parametrize("method", ["forkserver", "spawn", "fork"])
+def test_the_scripts_definitions_reach_loader_workers_and_come_back_as_its_own(tmp_path, method):
+    check = (
+        f"assert cm.spawn('gloo', main, ({method!r},)) == [[Sample(5), Sample(15)]] and getter is Numbers.__getitem__"
+    )
+    run([sys.executable, write_script(tmp_path, DEFINITIONS + check)])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are deferred from Python 3.14")
+def test_deferred_annotations_and_lazy_imports(tmp_path):
+    script = """
+        import dataclasses, typing, compmodel as cm
+        lazy import xml.dom.minidom
+        lazy from colorsys import rgb_to_hsv as to_hsv
+        lazy import not_installed_anywhere
+        if typing.TYPE_CHECKING:
+            from pandas import DataFrame
+        UNSET = sentinel("UNSET")
+
+        @dataclasses.dataclass
+        class Node:
+            later: Later
+            table: DataFrame | None = None
+            def head[**P](self, rows: DataFrame, f: typing.Callable[P, int]) -> Node: ...
+
+        class Later(typing.NamedTuple):
+            text: str
+
+        def train(local_rank: int, given, table: DataFrame = None) -> list[DataFrame]:
+            @dataclasses.dataclass(slots=True)
+            class Local:
+                hue: float
+            try:
+                not_installed_anywhere.run()
+            except ImportError:
+                text = xml.dom.minidom.parseString("<a/>").firstChild.tagName
+            return cm.broadcast(Node(Later(text))), Local(to_hsv(0, 1, 1)[0]), cm.broadcast(given) is UNSET, UNSET
+
+        for node, local, is_same, unset in cm.spawn("gloo", train, (UNSET,), nproc_per_node=2):
+            assert node == Node(Later("a")) and local.hue == 0.5 and is_same and unset is UNSET
+    """
+    if sys.version_info < (3, 15):
+        script = script.replace("lazy import not_installed_anywhere", "").replace("lazy ", "")
+        script = script.replace('sentinel("UNSET")', "None").replace("except ImportError", "except NameError")
+    run([sys.executable, write_script(tmp_path, script)])
+
+
 def test_the_first_failure_is_blamed_even_if_it_cannot_be_pickled(tmp_path):
     def train(rank):
         cm.barrier()

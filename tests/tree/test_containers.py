@@ -188,6 +188,67 @@ def test_a_container_that_cannot_be_renewed_is_refused(pair):
     assert pair.run(check) == [2, 2]
 
 
+@dataclasses.dataclass
+class Accuracy:
+    correct: int
+    seen: int
+
+    def value(self):
+        if not hasattr(self, "_value"):
+            self._value = self.correct / self.seen
+        return self._value
+
+    def rename(self, name):
+        self.name = name
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoizedAccuracy:
+    correct: int
+    seen: int
+
+    def __post_init__(self):
+        object.__setattr__(self, "_memo", {})
+
+    def value(self):
+        return self._memo.setdefault("value", self.correct / self.seen)
+
+
+class AccuracyDict(dict):
+    cached = None
+
+    def value(self):
+        self.cached = self.cached or self["correct"] / self["seen"]
+        return self.cached
+
+
+@dataclasses.dataclass
+class RunningAccuracy:
+    correct: int
+    seen: int
+
+    def __post_init__(self):
+        self.latest = 0.0
+
+    def update(self):
+        self.latest = self.correct / self.seen
+
+
+def test_what_a_method_has_cached_is_forgotten_or_refused(pair):
+    def check():
+        counts = {"correct": [1, 9][cm.get_rank()], "seen": 10}
+        for kind in (Accuracy, MemoizedAccuracy, AccuracyDict):
+            own = kind(**counts)
+            assert (own.value(), cm.all_reduce(own).value(), own.value()) == (own.value(), 0.5, counts["correct"] / 10)
+        (named := Accuracy(**counts)).rename("top-1")
+        assert cm.all_reduce(named).name == "top-1"
+        (running := RunningAccuracy(**counts)).update()
+        with pytest.raises(cm.UnsupportedValueError, match="its attribute latest"):
+            cm.all_reduce(running)
+
+    pair.run(check)
+
+
 def test_nesting_is_walked_to_its_limit_and_refused_past_it(pair):
     def nested(depth, leaf):
         for _ in range(depth):

@@ -2,11 +2,13 @@
 
 import functools
 import gc
+import importlib
 import os
 import pickle
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from support import write_script
 
 import compmodel as cm
 from compmodel.wire import guard
+from compmodel.wire.copies import snapshot
 from compmodel.wire.decode.decoder import decode
 
 
@@ -171,6 +174,29 @@ def test_deep_nesting_that_comes_after_the_first_parts_have_left(pair):
     pair.run(check)
 
 
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_the_stack_never_runs_out_while_a_part_is_leaving(pair):
+    def check():
+        text = "x" * 300_000
+        # The search ends at the last level that the pickler reaches, with a long part to send from there.
+        low, high = 1000, 200_000
+        while high - low > 1:
+            try:
+                cm.broadcast(nested(middle := (low + high) // 2, value=[text]))
+                low = middle
+            except cm.UnsupportedValueError:
+                high = middle
+        return low > 1000 and cm.all_reduce(1)
+
+    assert pair.run(check) == [2, 2]
+
+
+def test_a_thread_takes_a_thousand_levels_too():
+    with ThreadPoolExecutor(1) as threads:
+        copy = threads.submit(snapshot, nested(1000, inside_module, 7)).result()
+    assert nested(1000, WRAPPERS["module"][1], copy) == 7
+
+
 def test_one_refusal_lists_all_that_must_be_allowed(allowing):
     def check():
         connection = Connection()
@@ -188,6 +214,7 @@ def test_one_refusal_lists_all_that_must_be_allowed(allowing):
 
 def test_library_functions_and_rebuilders_need_no_allowing(pair):
     def check():
+        importlib.import_module("tensordict")  # It adds its own functions to those of `default_collate`.
         functional = torch.nn.functional
         functions = [torch.add, torch.Tensor.add, functional.gelu, functional.cross_entropy, np.log1p, np.mean, max]
         functions += [torch.nn.init.xavier_uniform_, torch.utils.data.default_collate, functional.max_pool2d]
@@ -349,7 +376,7 @@ def test_the_receiver_does_not_take_the_senders_word(name):
 @pytest.mark.parametrize(
     "name",
     [
-        *("torch.jit load", "torch.hub load", "torch from_file", "torch ops.load_library", "numpy load"),
+        *("torch.export load", "torch.hub load", "torch from_file", "torch ops.load_library", "numpy load"),
         *("torch._utils _import_dotted_name", "torch.utils.collect_env run", "numpy.testing._private.utils runstring"),
         *("torch.fx.graph_module reduce_graph_module", "sympy sympify", "psutil Popen", "pytest main"),
         *("cloudpickle.cloudpickle _make_function", "cloudpickle.cloudpickle subimport", "dill Unpickler"),

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import itertools
+import os
 import sys
 import threading
 import time
@@ -153,6 +154,26 @@ def test_short_waits_between_the_parts_of_a_value_set_off_no_collection(pair):
         return collections.count("start")
 
     assert pair.run(check)[1] <= 6
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_child_that_is_forked_while_another_thread_encodes_collects_garbage():
+    is_encoding, has_forked = threading.Event(), threading.Event()
+
+    def reduce_slowly(batch, protocol):
+        is_encoding.set()
+        has_forked.wait()
+        return int, ()
+
+    with mock.patch.object(Batch, "__reduce_ex__", reduce_slowly):
+        (thread := threading.Thread(target=snapshot, args=([Batch(1)],))).start()
+        is_encoding.wait()
+        was_collecting = gc.isenabled()
+        if (child := os.fork()) == 0:
+            os._exit(0 if gc.isenabled() else 1)
+        has_forked.set()
+        thread.join()
+    assert (was_collecting, os.waitpid(child, 0)[1], gc.isenabled()) == (False, 0, True)
 
 
 def test_ever_new_shapes_leave_little_in_the_caches():

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from compmodel.tensors.casting import cast_array
-from compmodel.wire.buffers.dtypes import NUMPY_TWINS, DType
+from compmodel.wire.buffers.dtypes import NUMPY_TWINS, OPAQUE, DType
 from compmodel.wire.buffers.memory import tensor_over
 from compmodel.wire.buffers.streams import Span
 
@@ -50,7 +50,7 @@ def scaled(weights: Sequence[Any]) -> list[float]:
 
 def native(dtype: DType) -> DType:
     """A dtype in this machine's byte order."""
-    return dtype if isinstance(dtype, torch.dtype) else dtype.newbyteorder("=")
+    return dtype if isinstance(dtype, torch.dtype) or dtype.isnative else dtype.newbyteorder("=")
 
 
 def dtypes_for(op: str, dtype: DType, wire_dtype: torch.dtype | None) -> tuple[DType, DType]:
@@ -60,6 +60,8 @@ def dtypes_for(op: str, dtype: DType, wire_dtype: torch.dtype | None) -> tuple[D
     def named(name: str) -> DType:
         return getattr(torch, name) if is_torch else np.dtype(name)
 
+    if dtype in OPAQUE:
+        raise ValueError(f"torch has no arithmetic for {dtype}, so it has no {op}. Unpack it into a wider dtype first.")
     is_float, is_complex = _is_float(dtype), _is_complex(dtype)
     if op in ("any", "all"):
         return named("bool"), named("bool")

@@ -13,6 +13,8 @@ type DType = torch.dtype | np.dtype[Any]
 
 TORCH_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 QUANTIZED = frozenset(dtype for name, dtype in TORCH_DTYPES.items() if name.startswith("torch.q"))
+OPAQUE = frozenset(d for name, d in TORCH_DTYPES.items() if re.fullmatch(r"torch\.(bits.*|u?int[1-7]|.*_x\d)", name))
+"""Packed and sub-byte types, which torch can copy, but can neither cast nor add."""
 WIDE_UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 """torch can neither add nor index these. Each has the signed dtype of its size."""
 

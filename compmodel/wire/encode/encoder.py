@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from compmodel import limits
-from compmodel.recursion import raised_recursion_limit, require_frames
+from compmodel.recursion import require_stack
 from compmodel.wire.buffers.streams import joined
-from compmodel.wire.encode.pickler import Attachments, DeepPickler, Pickler, TextPickler, holds_long_text
+from compmodel.wire.encode.pickler import Attachments, Pickler, TextPickler, holds_long_text
 from compmodel.wire.encode.refusals import refusal_to_send
 from compmodel.wire.garbage import without_gc
 from compmodel.wire.messages import (
@@ -30,8 +30,6 @@ _PATH = bytes([PATH])
 _REUSED_UP_TO = 4 * limits.KIB
 # The pickler writes whenever it has this much.
 _PICKLE_FRAME = 64 * limits.KIB
-# More frames than sending a part takes.
-_SENDING_FRAMES = 60
 
 Emit = Callable[[bytes, list[Any]], object]
 
@@ -44,7 +42,7 @@ class Encoder:
         self._reset()
 
     def _reset(self) -> None:
-        self._pickler: Pickler | DeepPickler = Pickler(self._write)
+        self._pickler = Pickler(self._write)
         self._chunks: list[Any] = []
         self._emit: Emit | None = None
         self._emit_error: BaseException | None = None
@@ -77,12 +75,7 @@ class Encoder:
                     pickler = self._pickler = TextPickler(self._write, self._send_text)
                     chunks.append(b"")
                     self._send(self._emit_chunks)  # An empty part, which says that a skeleton is to come.
-                try:
-                    without_gc(pickler.dump, value)
-                except RecursionError:
-                    if self._emit_error:
-                        raise
-                    pickler = self._dump_deep(value)
+                without_gc(pickler.dump, value)
             attachments = pickler.attachments
             if attachments is None and self._emitted is None:
                 message = b"".join(chunks)
@@ -94,25 +87,13 @@ class Encoder:
             if is_ours:
                 raise refusal_to_send(value, error) from None
             raise
-        if len(message) > _REUSED_UP_TO or self._emitted is not None or type(pickler) is DeepPickler:
+        if len(message) > _REUSED_UP_TO or self._emitted is not None:
             self._reset()
         else:
             pickler.clear_memo()
             chunks.clear()
             pickler.attachments = self._emit = None
         return message, attachments
-
-    def _dump_deep(self, value: Any) -> DeepPickler:
-        """Start again. If parts have left, the receiver builds what they hold and then drops it."""
-        pickler = DeepPickler(self._write)
-        if self._emitted is None:
-            self._chunks.clear()
-        else:
-            pickler.attachments = self._pickler.attachments
-        self._pickler = pickler
-        with raised_recursion_limit():
-            without_gc(pickler.dump, value)
-        return pickler
 
     def _emit_text(self, text: str, emit: Emit) -> bytes:
         """Returns the last message, unsent."""
@@ -136,7 +117,7 @@ class Encoder:
     def _send(self, send: Callable[[Emit], object]) -> None:
         """Send a part. An error in that comes back through the pickler, so it is noted as not caused by the value."""
         assert self._emit is not None
-        require_frames(_SENDING_FRAMES)  # A `RecursionError` in the middle of a round would end the group.
+        require_stack()  # A `RecursionError` in the middle of a round would end the group.
         try:
             send(self._emit)
         except BaseException as error:

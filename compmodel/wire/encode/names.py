@@ -5,10 +5,9 @@ import pickle
 import types
 from typing import Any
 
-import cloudpickle
-
 from compmodel.reporting import name_type
 from compmodel.wire import guard
+from compmodel.wire.definitions import DefinitionPickler
 
 _SINGLETON_TYPES = (types.NoneType, types.EllipsisType, types.NotImplementedType)
 _METHOD_TYPES = (types.MethodType, types.BuiltinMethodType)
@@ -58,7 +57,7 @@ def own_or_copy(resolve: Any, name: guard.Name, pickled: bytes) -> Any:
         return pickle.loads(pickled)
 
 
-class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CodePickler(DefinitionPickler):
     """Pickles a function's code. Its closure and globals may hold objects that are bound to this rank."""
 
     def reducer_override(self, value: Any) -> Any:

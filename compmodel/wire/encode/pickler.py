@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from compmodel import limits
+from compmodel.tree.containers import FrozenDict
 from compmodel.wire import guard
 from compmodel.wire.buffers.dtypes import QUANTIZED, Array, dtype_name
 from compmodel.wire.buffers.manifest import UNTIED, write_line
@@ -32,7 +33,6 @@ _IN_SKELETON_BYTES = 512
 _NAMES = {np.dtype(code): dtype_name(np.dtype(code)) for code in np.typecodes["All"]}
 _SEQUENCES = (list, tuple)
 _ATOMS = frozenset({int, float, bool, type(None)})
-_BUILTINS = _ATOMS | {str, bytes, bytearray, list, tuple, dict, set, frozenset, pickle.PickleBuffer}
 _reducers, _named = guard.policy.reducers, guard.policy.named
 
 Write = Callable[[Any], object]
@@ -89,11 +89,11 @@ def view_identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     return *place, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-class _Hooks:
-    """What the C pickler and the Python one have in common."""
+class Pickler(pickle.Pickler):
+    """Writes a skeleton to `write`, and collects its buffers in `attachments`."""
 
     def __init__(self, write: Write) -> None:
-        super().__init__(types.SimpleNamespace(write=write), protocol=5)  # type: ignore[call-arg]
+        super().__init__(types.SimpleNamespace(write=write), protocol=5)
         self.attachments: Attachments | None = None
 
     def reducer_override(self, value: Any) -> Any:
@@ -118,8 +118,8 @@ class _Hooks:
                 guard.policy.remember(_named, id(value), value, value)
             return recipe
         guard.check_not_rank_bound(kind)
-        # OmegaConf holds annotations. The names in them are checked one by one.
-        if kind.__module__ != "typing" and kind is not types.MappingProxyType:
+        # The names in an annotation are checked one by one.
+        if kind.__module__ != "typing" and kind not in recipes.NEVER_NAMED:
             guard.check(kind)
         reducer = recipes.reducer_for(kind)
         if not has_name:
@@ -158,32 +158,6 @@ class _Hooks:
         return attached, (attachments.add(array, "cpu", False, 0),)
 
 
-class Pickler(_Hooks, pickle.Pickler):
-    """Writes a skeleton to `write`, and collects its buffers in `attachments`."""
-
-
-class DeepPickler(_Hooks, pickle._Pickler):
-    """The slow Python pickler, for a value too deep for the C one, whose limit cannot be raised from Python 3.12."""
-
-    def reducer_override(self, value: Any) -> Any:
-        """This pickler calls it for builtin values too."""
-        return NotImplemented if type(value) in _BUILTINS else super().reducer_override(value)
-
-    def dump(self, value: Any) -> None:
-        """Pickle `value`."""
-        # Python 3.12 calls a method with `*arguments` through C, but not a plain function.
-        save_reduce = vars(pickle._Pickler)["save_reduce"]
-        vars(self)["save_reduce"] = lambda *parts, **named: save_reduce(self, *parts, **named)
-        try:
-            super().dump(value)
-        finally:
-            del vars(self)["save_reduce"]
-
-    def put(self, index: int) -> bytes:
-        """Number each shared object outright, so that this pickle can follow the start of one that was abandoned."""
-        return pickle.LONG_BINPUT + index.to_bytes(4, "little")
-
-
 class TextPickler(Pickler):
     """Hands each very long string to `send`, and writes its number. Pickle would hold a second copy on both sides.
 
@@ -215,11 +189,14 @@ def holds_long_text(value: Any) -> bool:
                 return True
         elif kind not in _ATOMS and len(nodes) < _SEARCHED_FOR_TEXT:
             if not isinstance(node, _SEQUENCES):
-                node = dict.values(node if isinstance(node, dict) else _attributes(node))  # noqa: PLW2901
+                node = _values(node)  # noqa: PLW2901
             nodes += node if len(node) < _SEARCHED_FOR_TEXT else islice(node, _SEARCHED_FOR_TEXT)
     return False
 
 
-def _attributes(node: Any) -> dict[str, Any]:
-    attributes = getattr(node, "__dict__", None)
-    return attributes if type(attributes) is dict else {}
+def _values(node: Any) -> Any:
+    """Of a dict's entries, or of any other object's attributes."""
+    if type(node) is FrozenDict:
+        return node.values()
+    entries = node if isinstance(node, dict) else getattr(node, "__dict__", None)
+    return dict.values(entries) if isinstance(entries, dict) else ()

@@ -5,11 +5,13 @@ Each one says how to rebuild a value from plain tensors and arrays, which the en
 
 import collections
 import copyreg
+import dataclasses
 import datetime
 import decimal
 import fractions
 import pathlib
 import types
+import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -178,13 +180,28 @@ def _reduce_mapping_proxy(proxy: "types.MappingProxyType[Any, Any]") -> Recipe:
     return _mapping_proxy, (dict(proxy),)
 
 
+def _reduce_forward_reference(reference: Any) -> Recipe:
+    """Pickle's own recipe would take the namespace in which it was written."""
+    return _forward_reference, (reference.__forward_arg__, reference.__forward_module__)
+
+
+def _reduce_marker(marker: Any) -> Recipe:
+    """By name. Before Python 3.15 made sentinels of them, pickle would make a second `dataclasses.MISSING`."""
+    return next((name for name in ("MISSING", "KW_ONLY") if getattr(dataclasses, name) is marker), NotImplemented)
+
+
+_MARKERS = {type(dataclasses.MISSING), type(dataclasses.KW_ONLY), type(typing.NoDefault)}
 _SCALARS = {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
 _BY_EXACT_TYPE: dict[type, Callable[[Any], Recipe]] = {
     torch.storage.TypedStorage: _reduce_storage,
     torch.UntypedStorage: _reduce_storage,
     types.MappingProxyType: _reduce_mapping_proxy,
+    typing.ForwardRef: _reduce_forward_reference,
     **dict.fromkeys(_SCALARS, _reduce_scalar),
+    **dict.fromkeys(_MARKERS, _reduce_marker),
 }
+NEVER_NAMED = frozenset({types.MappingProxyType, typing.ForwardRef, *_MARKERS})
+"""The classes whose instances travel without the class's name, which a message may not call."""
 
 
 @rebuilder
@@ -283,6 +300,11 @@ def _scalar(code: str, data: bytes) -> Any:
 @rebuilder
 def _scalar_subclass(kind: Any, scalar: Any) -> Any:
     return type(scalar).__new__(kind, scalar)
+
+
+@rebuilder
+def _forward_reference(text: str, module: str | None) -> Any:
+    return typing.ForwardRef(text, module=module)
 
 
 @rebuilder

@@ -1,6 +1,6 @@
 """The type guard: what a message may name."""
 
-from compmodel.wire.guard.inspection import Name, name_of
+from compmodel.wire.guard.inspection import Name, Sentinel, name_of
 from compmodel.wire.guard.rules import (
     Refusal,
     allow,
@@ -19,6 +19,7 @@ from compmodel.wire.guard.rules import (
 __all__ = [
     "Name",
     "Refusal",
+    "Sentinel",
     "allow",
     "allow_pickle",
     "check",

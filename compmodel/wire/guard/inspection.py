@@ -1,6 +1,7 @@
 """What the type guard finds out about a class or function: where it comes from, and what its code uses.
 
-Code is read from its bytecode, and never run. A call whose target is only known at run time is not seen.
+Code is read from its bytecode, and never run. A call whose target is only known at run time is not seen. The lazy
+imports that it uses are carried out, so that a verdict does not depend on what a rank has run so far.
 """
 
 import builtins
@@ -11,27 +12,37 @@ import functools
 import importlib.metadata
 import importlib.util
 import inspect
+import pathlib
 import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from compmodel.tree.containers import FrozenDict
+from compmodel.wire.lazy_imports import LazyImport, load_submodules
+
 _PICKLE_HOOKS = ("__reduce__", "__reduce_ex__")
 _CONSTRUCTORS = ("__new__", "__init__")
+_READS = ("LOAD_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 # A larger collection is data, and not a table of functions.
 _LONGEST_TABLE = 256
 
+_MAPPINGS = (dict, FrozenDict, types.MappingProxyType)
+
+Sentinel: Any = getattr(builtins, "sentinel", None)
+"""From Python 3.15."""
 Name = tuple[str, str]
 _Function = tuple[types.FunctionType, type | None]
 
 
 def name_of(named: Any) -> Name:
-    """The module and qualified name of a class or function."""
+    """The module and qualified name of a class or function, or of a sentinel or a type alias."""
     module, short = str(getattr(named, "__module__", None) or "builtins"), getattr(named, "__name__", "")
     # The qualified name of `torch.add` leads to a private class.
-    is_global = short != named.__qualname__ and getattr(sys.modules.get(module), "__dict__", {}).get(short) is named
-    return module, short if is_global else named.__qualname__
+    qualified = getattr(named, "__qualname__", short)
+    is_global = short != qualified and getattr(sys.modules.get(module), "__dict__", {}).get(short) is named
+    return module, short if is_global else qualified
 
 
 def is_standard(module: str) -> bool:
@@ -97,15 +108,16 @@ def used_names(named: Any, depth: int) -> Iterator[str]:
 
 def _uses(function: types.FunctionType, owner: type | None) -> Iterator[str | _Function]:
     """What one function refers to. `owner` is the class whose other methods it may call."""
-    codes = list(_codes(function.__code__))
-    attributes = sorted({name for code in codes for name in code.co_names}.union(_CONSTRUCTORS))
+    bodies = [
+        [s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"] for code in _codes(function.__code__)
+    ]
+    attributes = sorted({s.argval for steps in bodies for s in steps if s.opname in _READS}.union(_CONSTRUCTORS))
     owner = owner or function.__globals__.get(function.__qualname__.partition(".")[0])
     values = [owner, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The cell is empty.
             values.append(cell.cell_contents)
-    for code in codes:
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for steps in bodies:
         for index, step in enumerate(steps):
             if step.opname == "LOAD_GLOBAL" and not (step.argval == "getattr" and _has_fixed_name(steps, index)):
                 values.append(function.__globals__.get(step.argval, vars(builtins).get(step.argval)))
@@ -113,15 +125,24 @@ def _uses(function: types.FunctionType, owner: type | None) -> Iterator[str | _F
                 module = "." * steps[index - 2].argval + step.argval
                 with contextlib.suppress(ImportError):
                     module = importlib.util.resolve_name(module, function.__globals__.get("__package__"))
-                if module in sys.modules:
-                    values.append(sys.modules[module])
-                elif is_standard(module):
-                    yield from (f"{module}.{name}" for name in attributes)
-                else:
-                    yield f"unread.{module}"
+                members = steps[index - 1].argval
+                if is_standard(module):  # A member may be a module that is yet to be imported.
+                    yield from (f"{module}.{name}" for name in members or () if _is_unimported(module, name))
+                # `import os.path` binds `os`.
+                for bound in {module, module if members else module.partition(".")[0]}:
+                    if bound in sys.modules:
+                        values.append(sys.modules[bound])
+                    elif is_standard(bound):
+                        yield from (f"{bound}.{name}" for name in attributes)
+                    else:
+                        yield f"unread.{bound}"
     seen: dict[int, Any] = {}
     for value in values:
         yield from _expand(value, attributes, seen)
+
+
+def _is_unimported(module: str, name: str) -> bool:
+    return name not in getattr(sys.modules.get(module), "__dict__", ())
 
 
 def _has_fixed_name(steps: list[dis.Instruction], start: int) -> bool:
@@ -141,10 +162,19 @@ def _expand(
     kind, parts = type(value), []
     if value is sys.modules:
         yield "sys.modules"
+    elif kind is LazyImport:
+        with contextlib.suppress(ImportError):  # Then the code cannot use it either.
+            parts = [value.resolve()]
     elif issubclass(kind, types.ModuleType):
-        parts = [vars(value).get(name) for name in attributes]
-    elif kind in (dict, list, tuple):
-        parts = list(value.values() if kind is dict else value) if len(value) <= _LONGEST_TABLE else []
+        load_submodules(value, attributes)
+        namespace = vars(value)
+        parts = [namespace.get(name) for name in attributes]
+        if is_standard(module := str(namespace.get("__name__"))):  # What its `__getattr__` would import.
+            yield from (f"{module}.{n}" for n in namespace.get("__all__", ()) if n in attributes and n not in namespace)
+    elif kind in _MAPPINGS or kind in (list, tuple, set, frozenset):
+        parts = list(value.values() if kind in _MAPPINGS else value) if len(value) <= _LONGEST_TABLE else []
+    elif issubclass(kind, pathlib.PurePath):
+        parts = [kind]
     elif kind in (types.MethodType, classmethod, staticmethod, functools.partial):
         parts = [value.func if kind is functools.partial else value.__func__]
     elif kind is types.FunctionType:  # `functools.wraps` changes `__module__`, but not the globals.
@@ -157,6 +187,7 @@ def _expand(
         for base in () if issubclass(value, BaseException) else value.__mro__:
             if is_standard(name_of(base)[0]):
                 yield _full_name(base)
+                yield from (f"{_full_name(base)}.{name}" for name in attributes if name in vars(base))
             else:
                 parts += [vars(base).get(name) for name in attributes]
     elif callable(value) and not kind.__module__.startswith("numpy"):  # numpy's wrappers are operations on arrays.

@@ -17,12 +17,14 @@ from compmodel.reporting import name_type
 from compmodel.wire.guard import tables
 from compmodel.wire.guard.inspection import (
     Name,
+    Sentinel,
     is_installed,
     is_named_by_pickle_hook,
     is_standard,
     name_of,
     used_names,
 )
+from compmodel.wire.lazy_imports import pending_modules
 
 _CACHED_NAMES = 1024
 # How many calls deep the guard reads. Look-ups are common far down in a library, where no argument reaches them.
@@ -123,6 +125,8 @@ def check(named: Any) -> None:
     name = name_of(named)
     if policy.anything or name in tables.STANDARD or policy.allowed.get(name) is named:
         return
+    if _is_marker(named):
+        return
     if isinstance(named, type):
         check_not_rank_bound(named)
         if objection := _cached(_objection_to_class, named):
@@ -130,6 +134,11 @@ def check(named: Any) -> None:
     elif named not in _OWN_REBUILDERS and (objection := _cached(_objection_to_function, named)):
         remedy = "Call cm.allow_pickle() on every rank." if name[1].endswith("<lambda>") else ""
         raise Refusal(f"the function {name_type(named)} {objection}", remedy, named)
+
+
+def _is_marker(named: Any) -> bool:
+    """Whether it is a sentinel or a part of an annotation, such as `Literal` or a `type` alias. They run nothing."""
+    return type(named) is Sentinel or (type(named).__module__ == "typing" and not isinstance(named, type))
 
 
 def check_not_rank_bound(kind: type) -> None:
@@ -252,7 +261,7 @@ def resolve_known(module: str, qualname: str) -> Any:
 
 
 def _check_found(found: Any, name: Name) -> None:
-    if hasattr(found, "__qualname__"):
+    if hasattr(found, "__qualname__") or _is_marker(found):
         check(found)
         return
     # An instance that is pickled by its name, such as `pandas.NA`.
@@ -265,10 +274,12 @@ def _check_found(found: Any, name: Name) -> None:
 def _import(module: str, qualname: str) -> Any:
     package = module.partition(".")[0]
     if not (module in sys.modules or policy.anything):
+        pending = pending_modules()
         if is_standard(module):
-            may_import = module in tables.STANDARD_MODULES
+            may_import = module in tables.STANDARD_MODULES or module in pending
         else:
-            may_import = (package in sys.modules or is_installed(package)) and not module.endswith(".__main__")
+            is_imported = package in sys.modules or any(name.partition(".")[0] == package for name in pending)
+            may_import = (is_imported or is_installed(package)) and not module.endswith(".__main__")
         if not may_import:
             reason = f"{module}.{qualname} belongs to a package that this rank has not imported"
             raise Refusal(reason, f"Import {package}.")

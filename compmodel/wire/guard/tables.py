@@ -1,5 +1,6 @@
 """The type guard's tables, by the module and name that a pickle uses."""
 
+import collections.abc
 import re
 
 
@@ -12,19 +13,20 @@ _PATHS = "Path PosixPath PurePath PurePosixPath PureWindowsPath WindowsPath"
 # All that a message may name in the standard library, besides exceptions: value types, the functions that rebuild
 # them, and a few functions on numbers.
 STANDARD = _names(
-    _functools="reduce",
+    _functools="reduce Placeholder",
     _operator="add getitem mul or_ sub truediv",
+    _typing="NoDefault",
     argparse="Namespace",
     array="array _array_reconstructor",
-    builtins="bool bytearray bytes complex dict float frozenset int list object range set slice str tuple type "
-    "Ellipsis NotImplemented NotImplementedType ellipsis abs len max min sum",
+    builtins="bool bytearray bytes complex dict float frozendict frozenset int list object range set slice str "
+    "tuple type Ellipsis NotImplemented NotImplementedType ellipsis abs len max min sum",
     collections="ChainMap Counter OrderedDict UserDict UserList UserString defaultdict deque",
     copyreg="__newobj__ __newobj_ex__ _reconstructor",
-    dataclasses="_MISSING_TYPE",
+    dataclasses="InitVar KW_ONLY MISSING",
     datetime="date datetime time timedelta timezone tzinfo",
     decimal="Context Decimal DecimalTuple",
     fractions="Fraction",
-    functools="partial",
+    functools="partial Placeholder _PlaceholderType",
     http="HTTPMethod HTTPStatus",
     ipaddress="IPv4Address IPv4Interface IPv4Network IPv6Address IPv6Interface IPv6Network",
     logging="LogRecord Logger LoggerAdapter RootLogger getLogger",
@@ -36,17 +38,25 @@ STANDARD = _names(
     statistics="NormalDist",
     time="struct_time",
     types="GenericAlias SimpleNamespace UnionType",
-    typing="Any Dict List Optional Tuple Union",
+    typing="Any Generic NoDefault Protocol Union",
     uuid="SafeUUID UUID",
     zoneinfo="ZoneInfo",
-    **{"pathlib._local": _PATHS, "urllib.parse": "ParseResult SplitResult"},
+    **{
+        "collections.abc": " ".join([*collections.abc.__all__, "_CallableGenericAlias"]),  # type: ignore[attr-defined, unused-ignore]
+        "pathlib._local": _PATHS,
+        "string.templatelib": "Interpolation Template _template_unpickle",
+        "urllib.parse": "ParseResult SplitResult",
+    },
 )
 STANDARD_MODULES = frozenset(module for module, _ in STANDARD)
 
 # What runs code, starts or ends processes, or removes files.
 RUNS_CODE = re.compile(
     r"(subprocess|_posixsubprocess|asyncio\.subprocess|pty|webbrowser|runpy|code|pdb|timeit)\..*"
-    r"|multiprocessing\..*(Process|Pool|Popen|spawn.*)"
+    r"|multiprocessing\..*(Process|Pool|Popen|spawn.*)|concurrent\.futures\..*(Process|Interpreter)PoolExecutor"
+    r"|(concurrent\.interpreters|_interpreters)(\..*)?|sys\.remote_exec|builtins\.breakpoint"
+    r"|(cProfile|profile|profiling|trace|bdb|doctest)\.(.*\.)?run\w*|(annotationlib|typing)\.(ForwardRef\.)?_?evaluate\w*"
+    r"|pathlib\.(.*\.)?(move|move_into|unlink|rmdir)"
     r"|.*\.(eval|exec)|(_?pickle|marshal)\._?(loads?|Unpickler)|ctypes\.(CDLL|PyDLL|LibraryLoader)"
     r"|(posix|os)\.(system|popen|exec.*|.*spawn.*|fork.*|kill.*|remove.*|unlink|rmdir)|shutil\.(rmtree|move)"
 )
@@ -54,6 +64,7 @@ RUNS_CODE = re.compile(
 LOOKS_UP = re.compile(
     r"(importlib|pkgutil|pydoc|socket|urllib\.request|unread)\..*|(_?io|posix)\.open|sys\.(_getframe|modules)"
     r"|builtins\.(__import__|getattr|globals|compile|code|function)|operator\.(attrgetter|methodcaller)"
+    r"|builtins\.__lazy_import__|typing\.get_type_hints|pathlib\.(.*\.)?(open|copy_into|(read|write)_(text|bytes))"
 )
 # Words that say as much in a function's own name. They are all that can be known of compiled code.
 SUSPECT_WORDS = re.compile(
