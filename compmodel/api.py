@@ -13,12 +13,13 @@ Every member of the group must make the same calls in the same order. Each call 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 import torch
 import torch.distributed as dist
 
 from compmodel import limits
+from compmodel.collectives.foreign_ops import translated
 from compmodel.collectives.group import Group
 from compmodel.collectives.messages.group_messages import RECV, RECV_ANY
 from compmodel.collectives.ops.all_gather import ALL_GATHER
@@ -40,8 +41,7 @@ from compmodel.torch_private import never_compiled
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-T = TypeVar("T")
-Op = str | Callable[[Any, Any], Any]
+Op = str | Callable[[Any, Any], Any] | dist.ReduceOp | dist.ReduceOp.RedOpType
 Tag = str | int | None
 Timeout = float | timedelta | None
 type GroupLike = "Group | dist.ProcessGroup | DeviceMesh | None"
@@ -96,6 +96,8 @@ def ranks_of(group: GroupLike) -> Sequence[int]:
 
 def _operands(value: Any, op: Any, weight: Any, out: Any) -> tuple[Operands, Any]:
     """A reduction's value with what the ranks need not agree on, and its `op` as a signature holds it."""
+    if type(op) is not str:
+        op = translated(op)
     if not callable(op):
         return Operands(value, weight, out), op
     return Operands(value, weight, out, op), FunctionOp(name_type(op if hasattr(op, "__qualname__") else type(op)))

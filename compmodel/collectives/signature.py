@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from compmodel.collectives.foreign_ops import RefusedOp
 from compmodel.reporting import name_ranks
 from compmodel.tensors.casting import torch_dtype
+from compmodel.wire.buffers.dtypes import OPAQUE
 from compmodel.wire.copies import snapshot
 
 OPS = ("sum", "mean", "min", "max", "product", "any", "all")
@@ -181,6 +183,8 @@ def _check_dim(dim: Any) -> int:
 def _check_op(op: object) -> object:
     if isinstance(op, BitwiseOp | FunctionOp | LeafOps):
         return op
+    if isinstance(op, RefusedOp):
+        raise ValueError(f"op={op!r} is not supported. {op.remedy}")
     return _check_choice("op", op, OPS, ", or a function of two arguments")
 
 
@@ -197,9 +201,11 @@ def _check_pad_value(value: Any) -> object:
 def check_wire_dtype(value: Any) -> torch.dtype | None:
     """A floating dtype, from any of its spellings."""
     with contextlib.suppress(TypeError, ValueError):
-        if value is None or (value := torch_dtype(value)).is_floating_point:
+        if value is None or ((value := torch_dtype(value)).is_floating_point and value not in OPAQUE):
             return value
-    raise ValueError(f"wire_dtype={value!r} is not a floating dtype. Pass one such as torch.bfloat16.")
+    raise ValueError(
+        f"wire_dtype={value!r} is not a floating dtype that torch can cast to. Pass one such as torch.bfloat16."
+    )
 
 
 _CHECKS: dict[str, Any] = {

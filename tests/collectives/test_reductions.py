@@ -4,6 +4,7 @@ import collections
 import datetime
 import decimal
 import math
+import sys
 import types
 from collections.abc import MutableMapping
 from fractions import Fraction
@@ -328,3 +329,24 @@ def test_reduce_scatter_gives_each_rank_its_shard(job, rows):
             cm.reduce_scatter(grid, dim=2)
 
     job.run(check)
+
+
+@pytest.mark.parametrize("pair", ["shm"], indirect=True)
+def test_the_ops_of_torch_and_mpi_are_taken_or_refused_with_the_way_to_do_it(pair):
+    def check():
+        import mpi4py
+
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+
+        ops, own = torch.distributed.ReduceOp, torch.tensor(3 + 3 * cm.get_rank())
+        taken = [ops.SUM, ops(ops.AVG), ops.PRODUCT, ops.MAX, ops.BAND, MPI.SUM, MPI.MIN, MPI.BXOR]
+        assert [cm.all_reduce(own, op).item() for op in taken] == [9, 4.5, 18, 6, 2, 9, 3, 5]
+        assert cm.all_reduce(own, ops.SUM if cm.get_rank() else "sum", inplace=True) is own
+        for op, words in [(MPI.MAXLOC, r"MPI.MAXLOC .*max\(cm.all_gather"), (ops.PREMUL_SUM, "Multiply the value")]:
+            with pytest.raises(ValueError, match=words):
+                cm.all_reduce((1.0, cm.get_rank()), op)
+        del sys.modules["mpi4py.MPI"], sys.modules["mpi4py"]  # Later tests share the ranks.
+        return own.item()
+
+    assert pair.run(check) == [9, 9]
