@@ -1,5 +1,6 @@
 """How the ranks of the native backend find each other, through one of torch's key-value stores."""
 
+import functools
 import os
 import secrets
 from collections.abc import Callable
@@ -149,15 +150,22 @@ def _connect(address: str, rank: int, timeout: timedelta) -> dist.Store:
         return dist.FileStore(url.path, -1)
     if url.scheme != "tcp" or not url.hostname or not url.port:
         raise ValueError(f"init_method={address!r} is neither tcp://host:port nor file:///path")
-    is_host = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    # torchrun's agent serves a store at its own address only. Another name may stand for its host.
+    agents_host, agents_port = (os.environ.get(name, "").strip() for name in ("MASTER_ADDR", "MASTER_PORT"))
+    is_agents_port = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and agents_port == str(url.port)
+    # `multi_tenant` lets the program's own `init_process_group` use the same port.
+    options = {"timeout": timeout, "wait_for_workers": False, "multi_tenant": True}
+    open_store = functools.partial(dist.TCPStore, url.hostname, url.port, **options)
+    if rank == 0 and not (is_agents_port and url.hostname == agents_host.strip("[]").lower()):
+        try:
+            return open_store(is_master=True)
+        except dist.DistError as error:
+            if not is_agents_port:
+                text = f"rank 0 cannot listen at {address}. Set MASTER_PORT to a free port. ({error})"
+                raise SetupError(text) from None
     try:
-        # `multi_tenant` lets the program's own `init_process_group` use the same port.
-        return dist.TCPStore(
-            url.hostname, url.port, is_master=is_host, timeout=timeout, wait_for_workers=False, multi_tenant=True
-        )
+        return open_store()
     except dist.DistError as error:
-        if is_host:
-            raise SetupError(f"rank 0 cannot listen at {address}. Set MASTER_PORT to a free port. ({error})") from None
         raise CollectiveTimeout(
             f"rank 0 did not open the job's store at {address} in time. ({error})", ranks=[0]
         ) from None
