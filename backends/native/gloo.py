@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,7 +28,6 @@ _FEW_RANKS, _SMALL_BYTES = 3, 64 * 1024
 class GlooModel(ComputationModel):
     """The job has one mesh of connections. Subgroups and messages share a second, so that neither fails the other."""
 
-    torch_backend: ClassVar[str] = "gloo"
     overlaps = True
     short_message_bytes = WHOLE_BYTES
 
@@ -57,6 +56,7 @@ class GlooModel(ComputationModel):
         self._store, self._notes = store, Notes(store, self._guard, rank, size)
         self._parent, self._children = _tree(rank, size)
         self._default_group: Any = None
+        self._is_default_offered = False
 
     def _connect(self, timeout: float) -> Mesh:
         store = dist.PrefixStore(f"gloo {len(self._meshes)}", self._store)
@@ -145,6 +145,20 @@ class GlooModel(ComputationModel):
         return self._notes.read()
 
     def start_process_group(self) -> bool:
+        self._is_default_offered = False
+        self._make_default_group()
+        return True
+
+    def offer_process_group(self) -> bool:
+        self._is_default_offered = True
+        self._make_default_group()
+        return True
+
+    def withdraw_process_group(self) -> None:
+        if self._is_default_offered and self._give_up_default_group():
+            dist.destroy_process_group()
+
+    def _make_default_group(self) -> None:
         if not dist.is_initialized():
             rank, size = self.topology.rank, self.topology.world_size
             # The program may destroy the group, and have it made again.
@@ -152,9 +166,8 @@ class GlooModel(ComputationModel):
             # For good, since the groups that the program makes later must find the same interface.
             os.environ |= {INTERFACE_VARIABLE: self._interface} if self._interface else {}
             options = {"timeout": duration(self.timeout), **self._default_group_options()}
-            dist.init_process_group(self.torch_backend, store=store, rank=rank, world_size=size, **options)
+            dist.init_process_group(store=store, rank=rank, world_size=size, **options)
             self._default_group = dist.group.WORLD
-        return True
 
     def close(self, failed: bool) -> None:
         if self._give_up_default_group():
@@ -171,7 +184,7 @@ class GlooModel(ComputationModel):
                 del os.environ[INTERFACE_VARIABLE]
 
     def _default_group_options(self) -> dict[str, Any]:
-        return {}
+        return {"backend": "gloo"}
 
     def _give_up_default_group(self) -> bool:
         """Whether torch's default group is the one that this model made. It says so once."""

@@ -20,8 +20,6 @@ _TEARDOWN_SECONDS = 10.0
 class NcclModel(GlooModel):
     """CUDA tensors go by NCCL, on the caller's stream. Frames and host data go by gloo, and never touch a GPU."""
 
-    torch_backend = "nccl"
-
     def __init__(self, launch: Launch, timeout: float) -> None:
         super().__init__(launch, timeout)
         self._teardown = Teardown()
@@ -48,20 +46,30 @@ class NcclModel(GlooModel):
 
     def _open(self, store: dist.Store) -> None:
         super()._open(store)
-        self._nccl_group: Any = None
+        self._communicators: dict[tuple[int, ...], Any] = {}
+        """By their members: all ranks for collectives, and two for messages, which the others do not attend."""
         self._nccl_device: torch.device | None = None
 
-    def _launch(self, method: str, *arguments: Any) -> Wait:
+    def _communicator(self, peer: int | None) -> Any:
+        """That of all ranks, or of this one and a peer. The first use waits for its other members."""
+        rank = self.topology.rank
+        key = () if peer is None else (min(rank, peer), max(rank, peer))
+        if key not in self._communicators:
+            members, name = key or range(self.topology.world_size), "-".join(map(str, (self._name, *key)))
+            options = torch_private.nccl_options(duration(self.timeout), name, [self._links.ranks[n] for n in members])
+            self._nccl_device = device = self.direct_device
+            # Without a device, the NCCL that connects at once takes the GPU of the local rank.
+            arguments = (options, device) if _connects_at_once() else (options,)
+            store = dist.PrefixStore(f"nccl {name}", self._store)
+            self._communicators[key] = dist.ProcessGroupNCCL(store, members.index(rank), len(members), *arguments)
+            self._teardown.reserve()
+        return self._communicators[key]
+
+    def _launch(self, method: str, *arguments: Any, peer: int | None = None) -> Wait:
         """Queue one of NCCL's calls. Its `wait` only makes the current stream wait, and the host goes on."""
         # Some of torch's calls use the current device, and would create a context on GPU 0.
-        with torch.cuda.device(device := self.direct_device):
-            if self._nccl_group is None:  # NCCL connects at its first call, so the ranks need not be in step here.
-                options = torch_private.nccl_options(duration(self.timeout), self._name, self._links.ranks)
-                store, place = dist.PrefixStore("nccl", self._store), self.topology
-                self._nccl_group = dist.ProcessGroupNCCL(store, place.rank, place.world_size, options)
-                self._nccl_device = device
-                self._teardown.reserve()
-            return getattr(self._nccl_group, method)(*arguments).wait  # type: ignore[no-any-return]
+        with torch.cuda.device(self.direct_device):
+            return getattr(self._communicator(peer), method)(*arguments).wait  # type: ignore[no-any-return]
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None:
         if tensor.is_cuda:
@@ -85,27 +93,46 @@ class NcclModel(GlooModel):
 
     def send(self, tensor: torch.Tensor, dst: int) -> None:
         if tensor.is_cuda:
-            self._launch("send", [tensor], dst, 0)()
+            self._launch("send", [tensor], int(dst > self.topology.rank), 0, peer=dst)()
         else:
             super().send(tensor, dst)
 
     def recv(self, tensor: torch.Tensor, src: int) -> None:
         if tensor.is_cuda:
-            self._launch("recv", [tensor], src, 0)()
+            self._launch("recv", [tensor], int(src > self.topology.rank), 0, peer=src)()
         else:
             super().recv(tensor, src)
 
+    def start_process_group(self) -> bool:
+        was_offered = self._is_default_offered and self._default_group is not None
+        if was_offered and self._default_group.bound_device_id not in (None, device := self.device):
+            # The program has selected another GPU since it joined, and NCCL has waited for its first call to connect.
+            self._default_group.bound_device_id = self._default_group.get_backend(device).bound_device_id = device
+        return super().start_process_group()
+
     def _default_group_options(self) -> dict[str, Any]:
         self._teardown.reserve()
-        # From 2.15 torch's NCCL connects at once, and without this takes the GPU of the local rank.
-        return {"device_id": self.device} if torch.__version__ >= "2.15" else {}
+        # What the program has not asked for must take any tensor, and put nothing on the GPU until it is used.
+        options: dict[str, Any] = {"backend": "cpu:gloo,cuda:nccl" if self._is_default_offered else "nccl"}
+        if torch.__version__ >= "2.15":  # From then on "nccl" is bound to a GPU, by default that of the local rank.
+            options["device_id"] = self.device
+        if self._is_default_offered and hasattr(dist.ProcessGroupNCCL.Options, "lazy_init"):
+            options["pg_options"] = dist.ProcessGroupNCCL.Options()
+            options["pg_options"].lazy_init = True
+        return options
 
     def close(self, failed: bool) -> None:
-        self._teardown.add(self._nccl_group, failed or self.interrupted)
-        self._nccl_group = None
+        self._teardown.has_failed |= failed or self.interrupted
+        while self._communicators:
+            self._teardown.add(self._communicators.popitem()[1])
         if not self._is_subgroup:  # It is closed after its subgroups.
             self._teardown.finish(self._give_up_default_group())
         super().close(failed)
+
+
+def _connects_at_once() -> bool:
+    """Whether `ProcessGroupNCCL` is torch's rewritten one, whose constructor connects."""
+    return dist.ProcessGroupNCCL.__name__ == "ProcessGroupNCCL2"
 
 
 class Teardown:
@@ -116,20 +143,18 @@ class Teardown:
 
     def __init__(self) -> None:
         self._helpers = HelperThreads()
-        self._has_failed = False
+        self.has_failed = False
 
     def reserve(self) -> None:
         """For each communicator, as it is made."""
         self._helpers.reserve()
 
-    def add(self, group: Any, failed: bool) -> None:
-        """Start to end a model's process group, if it has made one. A shutdown would wait for a failed job's work."""
-        self._has_failed |= failed
-        if group is not None:
-            self._helpers.start(group.abort if self._has_failed else group.shutdown)
+    def add(self, communicator: Any) -> None:
+        """Start to end it. A shutdown would wait for a failed job's work."""
+        self._helpers.start(communicator.abort if self.has_failed else communicator.shutdown)
 
     def finish(self, with_default_group: bool) -> None:
         """Wait for them all, but not for long."""
         if with_default_group:
-            self._helpers.start(torch_private.abort_default_group if self._has_failed else dist.destroy_process_group)
+            self._helpers.start(torch_private.abort_default_group if self.has_failed else dist.destroy_process_group)
         self._helpers.close(_TEARDOWN_SECONDS)

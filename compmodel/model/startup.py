@@ -35,6 +35,13 @@ class Startup:
         """Create torch's default process group if this backend has one, and say whether it has."""
         return False
 
+    def offer_process_group(self) -> bool:
+        """The same, for a program that has not asked for one. Without this, compmodel makes one on gloo or NCCL."""
+        return False
+
+    def withdraw_process_group(self) -> None:
+        """Destroy the group that was offered, unless `start_process_group` has been called since."""
+
     @classmethod
     def at_exit(cls, failed: bool) -> None:
         """Release what outlives a job. Called as the process ends, after `close`, if the backend was ever started."""

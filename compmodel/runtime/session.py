@@ -1,12 +1,14 @@
 """This rank's membership of a job, from its start, explicit or implicit, to its end."""
 
 import atexit
+import concurrent.futures.thread
 import contextlib
 import ctypes
 import os
 import sys
 import threading
 import traceback
+import weakref
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -17,7 +19,7 @@ from compmodel.collectives.signature import check_timeout
 from compmodel.errors import SetupError, UsageError
 from compmodel.model import ComputationModel
 from compmodel.reporting import call_site
-from compmodel.runtime import detection, inheritance, registry, standalone
+from compmodel.runtime import default_group, detection, inheritance, registry, standalone
 from compmodel.topology import Launch, Origin
 from compmodel.torch_private import never_compiled
 
@@ -47,6 +49,7 @@ class Session:
     def close(self, failure: str | None) -> None:
         """Leave every group, then release the backend."""
         _sessions.discard(self)
+        default_group.end(failure is not None)
         for group in reversed(self.groups.values()):
             group.end(failure)
 
@@ -63,13 +66,16 @@ current = _Current()
 _sessions: set[Session] = set()
 _backends_started: set[type[ComputationModel]] = set()
 _starting = threading.Lock()
+# A pool's task has no public way to find its own future. This method holds it.
+_RUN_TASK = concurrent.futures.thread._WorkItem.run.__code__
+_tasks: "weakref.WeakSet[concurrent.futures.Future[Any]]" = weakref.WeakSet()
 # In a forked child: the launch that the parent had, and whether it had a session.
 _inherited: tuple[Launch | None, bool] = (None, False)
 
 
 @never_compiled
 def initialize(backend: str = "auto", *, timeout: float = limits.DEFAULT_TIMEOUT, **backend_options: Any) -> None:
-    """Join the job on a backend, and create torch's default process group if the backend has one.
+    """Join the job on a backend, and select this rank's device.
 
     This is optional: the first collective joins by itself. `timeout` is how many seconds a call waits for a late rank.
     Without a launcher, pass `rank=`, `world_size=` and `init_method=`. Other options go to the backend.
@@ -155,6 +161,11 @@ def _start(name: str, patience: float, timeout: float, options: dict[str, Any], 
         session = Session(name, reason, launch, cls(launch, patience, **options), timeout)
         try:
             session.world.join(patience)
+            session.model.timeout = timeout
+            if explicit:
+                session.model.select_device()
+            if not (explicit and session.model.start_process_group()):
+                default_group.offer(session.world)
         except BaseException:
             session.close(None)
             raise
@@ -169,12 +180,10 @@ def _start(name: str, patience: float, timeout: float, options: dict[str, Any], 
 
 def _end_with_this_task() -> None:
     """`atexit` for a rank that is a task in a thread pool, as XLA's replicas are. Its process outlives it."""
-    if getattr(current, "ends_with_task", False):
-        return
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__") == "concurrent.futures.thread" and frame.f_code.co_name == "run":
-            vars(current)["ends_with_task"] = True
-            frame.f_locals["self"].future.add_done_callback(lambda task: end(describe_failure(task.exception())))
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is _RUN_TASK)
+    if (frame := next(frames, None)) and (task := frame.f_locals["self"].future) not in _tasks:
+        _tasks.add(task)
+        task.add_done_callback(lambda _: end(describe_failure(task.exception())))
 
 
 def _publish(session: Session) -> None:
@@ -186,7 +195,7 @@ def _publish(session: Session) -> None:
 @atexit.register
 def _end_at_exit() -> None:
     # `atexit` is not told the exit code, but an uncaught exception leaves this trace.
-    failure = describe_failure(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    failure = describe_failure(None if hasattr(sys, "ps1") else getattr(sys, "last_exc", None))
     for group in list(standalone.groups):
         group.end(failure)
     for session in list(_sessions):
@@ -201,7 +210,7 @@ def _after_fork() -> None:
     for group in groups:
         group.disown()
     # A backend's destructor would join threads that were not forked, and close connections that the parent needs.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_sessions, *groups]))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_sessions, *groups, default_group.disown()]))
     launch = next((session.launch for session in _sessions), None)
     with contextlib.suppress(Exception):
         launch = detection.detect()

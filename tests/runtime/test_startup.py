@@ -85,15 +85,16 @@ def test_under_torchrun_a_rank_that_is_only_slow_to_join_is_waited_for(tmp_path,
     assert run([*torchrun(2, *wrapper), write_script(tmp_path, script)]).count("sum 2") == 2
 
 
-def test_only_initialize_creates_the_default_group(pair):
+def test_the_default_group_runs_beside_compmodels_and_may_be_destroyed(pair):
     def check():
         cm.finalize()
         assert not dist.is_initialized()
         if cm.get_rank() == 0:
             assert cm.get_world_size() == 2
         assert cm.all_reduce(1) == 2
-        assert not dist.is_initialized()
+        offered = dist.group.WORLD
         cm.initialize()
+        assert dist.group.WORLD is offered is not None
         total = torch.ones(1)
         work = dist.all_reduce(total, async_op=True)
         assert cm.all_reduce(2) == 4
@@ -152,6 +153,18 @@ REPORT = """
     cm.initialize(sys.argv[1])
     sys.stdout.write(f"{cm.backend()} {cm.all_gather((cm.get_local_rank(), cm.get_nproc_per_node()))}\\n")
 """
+
+
+def test_under_torchrun_ranks_meet_on_another_port_than_the_agents(tmp_path):
+    script = f"""
+        import os, compmodel as cm
+
+        for port in ({free_port()}, os.environ["MASTER_PORT"]):
+            cm.initialize(init_method=f"tcp://localhost:{{port}}", timeout=60)
+            print("sum", cm.all_reduce(1))
+            cm.finalize()
+    """
+    assert run([*torchrun(2), write_script(tmp_path, script)]).count("sum 2") == 4
 
 
 def test_gloo_starts_under_mpiexec(tmp_path):

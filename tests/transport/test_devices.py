@@ -227,8 +227,9 @@ def test_a_stuck_communicator_holds_up_neither_the_others_nor_the_exit(monkeypat
     never = threading.Event()
     stuck, healthy = mock.Mock(abort=never.wait), mock.Mock()
     ending = nccl.Teardown()
-    ending.add(stuck, failed=True)
-    ending.add(healthy, failed=False)
+    ending.has_failed = True
+    ending.add(stuck)
+    ending.add(healthy)
     ending.finish(with_default_group=False)
     never.set()
     assert (healthy.abort.call_count, healthy.shutdown.call_count) == (1, 0)
