@@ -20,15 +20,17 @@ _T = TypeVar("_T")
 @overload
 def one_rank_only[**P, T](rank: Callable[P, T], /) -> Callable[P, T | None]: ...
 @overload
-def one_rank_only(rank: int = 0, with_barrier: bool = False) -> Callable[[Callable[_P, _T]], Callable[_P, _T | None]]: ...  # noqa: E501
+def one_rank_only(rank: int = 0, with_barrier: bool = False, *, timeout: Timeout = None) -> Callable[[Callable[_P, _T]], Callable[_P, _T | None]]: ...  # noqa: E501
 # fmt: on
-def one_rank_only(rank: Any = 0, with_barrier: bool = False) -> Any:
+def one_rank_only(rank: Any = 0, with_barrier: bool = False, *, timeout: Timeout = None) -> Any:
     """Decorate a function so that it runs on `rank` alone, and returns `None` on the others.
 
     With `with_barrier`, the others wait for it, and raise `PeerError` with its traceback if it raises.
+    `timeout` is how many seconds they wait, and implies `with_barrier`.
     """
     if callable(rank):  # Used without brackets.
-        return one_rank_only()(rank)
+        return one_rank_only(0, with_barrier, timeout=timeout)(rank)
+    waits = with_barrier or timeout is not None
 
     def decorate(function: Callable[_P, _T]) -> Callable[_P, _T | None]:
         tag = f"one_rank_only({rank})"
@@ -36,7 +38,7 @@ def one_rank_only(rank: Any = 0, with_barrier: bool = False) -> Any:
         @functools.wraps(function)
         def on_one_rank(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
             is_chosen = _is_chosen(rank, local=False)
-            with _taking_turns(is_chosen, tag, None) if with_barrier else contextlib.nullcontext():
+            with _taking_turns(is_chosen, tag, timeout) if waits else contextlib.nullcontext():
                 return function(*args, **kwargs) if is_chosen else None
 
         return on_one_rank
@@ -73,7 +75,8 @@ def _taking_turns(is_first: bool, tag: str, timeout: Timeout) -> Iterator[None]:
             if traceback:
                 raise PeerError(
                     f"rank {rank} raised in {tag}, for which rank {getters.get_rank()} waited at {call_site()}:\n"
-                    f"{traceback}"
+                    f"{traceback}",
+                    ranks=[rank],
                 )
 
     if not is_first:

@@ -66,6 +66,12 @@ def release(tally: Tally) -> None:
             tally.restore()
 
 
+def listened_to() -> set[int]:
+    """The signals that have a listener."""
+    with _lock:
+        return set(_tallies)
+
+
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
@@ -78,5 +84,4 @@ def _after_fork() -> None:
         tally.restore()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_after_fork)

@@ -2,11 +2,13 @@
 
 import contextlib
 import dis
+import functools
 import itertools
 import numbers
+import operator
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, Literal
 
@@ -17,21 +19,22 @@ from compmodel.api import GroupLike
 from compmodel.errors import UsageError
 from compmodel.reporting import name_type
 from compmodel.runtime.getters import device, get_world_size
+from compmodel.training import randomness
 from compmodel.training.data import map_style
 from compmodel.training.data.members import Members
 from compmodel.training.data.progress import Pass
 from compmodel.training.data.samplers import is_presplit
 from compmodel.training.data.sharding import is_shard
 from compmodel.training.data.source import Settings, Source, Step, Steps
-from compmodel.training.data.state import SEEDS, whole_number
+from compmodel.training.data.state import SEEDS, Position, whole_number
 from compmodel.training.data.streams import StreamSource
-from compmodel.training.data.workers import Workers
+from compmodel.training.data.workers import Batches, Workers
 
 _SPLITS = ("samples", "batches", "none")
 # `in_order` is left out: the ranks must be in the same step, and batches in order are one of the orders it allows.
 _FETCH_OPTIONS = (
     *("num_workers", "collate_fn", "pin_memory", "pin_memory_device", "timeout", "worker_init_fn"),
-    *("multiprocessing_context", "generator", "prefetch_factor", "persistent_workers"),
+    *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
 )
 
 
@@ -81,8 +84,7 @@ def auto_dataloader(
             )
         batch_size = int(batch_size)
     if seed is None:
-        is_random = orders or is_stream
-        seed = int(torch.randint(SEEDS // 2, (), generator=options.get("generator"), device="cpu")) if is_random else 0
+        seed = int(torch.randint(SEEDS // 2, (), generator=options.get("generator"), device="cpu"))
     settings, seed = Settings(batch_size, drop_last, split, even_batches, group), whole_number("seed", seed)
     options.setdefault("pin_memory", torch.cuda.is_available() and device().type == "cuda")
 
@@ -172,22 +174,36 @@ class Loader(DataLoader[Any]):
         """Make the next pass that of `epoch`. Without this, epochs count by themselves."""
         self.source.progress.set_epoch(whole_number("epoch", epoch))
 
-    def state_dict(self) -> dict[str, Any]:
-        """The place after the latest batch, in plain values. Any rank's serves for all. It does not communicate."""
-        return self.source.state_dict()
+    def state_dict(self, *, keep_pass: bool = False) -> dict[str, Any]:
+        """The place after the latest batch, in plain values. Any rank's serves for all. It does not communicate.
+
+        After an epoch's last batch, that is the start of the next epoch. With `keep_pass`, a loop that has yet to end
+        then resumes as an empty pass, so the code that follows it still runs.
+        """
+        return self.source.state_dict(keep_pass)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved place, on any ranks and at any batch size. Call it on every rank."""
+        """Go on from a saved place, on any ranks and at any batch size. Call it on every rank.
+
+        A pass that is running goes on from there, or ends if the place is the start of a later epoch.
+        """
         self.source.load_state_dict(state)
 
-    def _fetch(self, batches: Iterator[list[Any]], options: Mapping[str, Any]) -> Any:
-        """A context with the iterator that loads and collates `batches`."""
-        if not isinstance(self.source, StreamSource):
-            return self._workers.fetch(self.dataset, batches, options)
-        finishing = {name: options[name] for name in ("collate_fn", "pin_memory", "pin_memory_device")}
-        if self.source.settings.batch_size is None:
-            finishing["collate_fn"] = lambda items: self.collate_fn(items[0])
-        return self._workers.fetch(_Samples(), batches, finishing)
+    def _fetch(self, steps: Iterator[Step], start: Position, rank: int, options: Mapping[str, Any]) -> Any:
+        """A context with the iterator that loads and collates the batches of `steps`."""
+        dataset, collate = self.dataset, self.collate_fn
+        if isinstance(self.source, StreamSource):
+            dataset, options = _Samples(), {name: options[name] for name in ("pin_memory", "pin_memory_device")}
+            if self.source.settings.batch_size is None:
+                collate = functools.partial(_convert_ready, collate)
+        job = Batches(dataset, collate, bool(options.get("num_workers")))
+        # A generator would end at the first exception, which `map` goes on after.
+        requests = map(lambda step: ((start.seed, start.epoch, step.done, rank), step.items), steps)  # noqa: C417
+        return self._workers.fetch(job, requests, options, randomness.derive("workers", start.seed, rank), start.epoch)
+
+
+def _convert_ready(convert: Callable[[Any], Any], batches: list[Any]) -> Any:
+    return convert(batches[0])
 
 
 class _Samples:
@@ -212,27 +228,28 @@ class _Iterator:
         return self._source.count_batches()
 
     def __del__(self) -> None:
-        if self._pass:
-            self._pass.is_open = False
-        self._resources.close()
+        self._close()
 
     def __next__(self) -> Any:
-        current = self._pass or self._begin(sys._getframe().f_back)
+        current, progress = self._pass or self._begin(_is_in_for(sys._getframe().f_back)), self._source.progress
+        if current.is_open and current.generation != progress.generation:
+            self._close()
+            if progress.go_on(current):
+                current = self._begin(current.in_loop)
         if not current.is_open:
             raise StopIteration
         if self._world_size != get_world_size():
             raise UsageError(
                 f"this pass began on {self._world_size} ranks, and there are now {get_world_size()}. To go on with the "
-                "rest of its epoch, call loader.load_state_dict(loader.state_dict()), and iterate again."
+                "rest of its epoch, call loader.load_state_dict(loader.state_dict())."
             )
         queue, requests = self._queue, self._queue.requests
         try:
             batch = next(self._batches)
         except StopIteration:
             if not queue.is_broken:
-                self._source.progress.finish(current)
-            current.is_open = False
-            self._resources.close()
+                progress.finish(current)
+            self._close()
             raise
         except BaseException:
             # torch asks for a new batch whenever it is done with one. If it did not, it is still waiting for this one.
@@ -242,26 +259,44 @@ class _Iterator:
                 current.in_loop, current.is_interrupted = False, True
             raise
         step = queue.in_flight.popleft()
-        self._source.progress.deliver(current, step.loss_weight, step.locate)
+        progress.deliver(current, step.loss_weight, step.locate)
         return batch
 
-    def _begin(self, caller: FrameType | None) -> Pass:
+    def _begin(self, in_loop: bool) -> Pass:
+        self._pass = self._source.progress.end_loaded_pass()
+        if self._pass:
+            return self._pass
         options = {name: getattr(self._loader, name) for name in _FETCH_OPTIONS} if self._loader is not None else {}
-        start, steps = self._source.open(self._source.members(), options)
+        members = self._source.members()
+        start, steps = self._source.open(members, options)
         self._resources.callback(steps.close)
         self._world_size, self._queue = get_world_size(), _Queue(steps)
-        self._batches: Iterator[Any] = self._queue
-        if self._loader is not None:
-            self._batches = self._resources.enter_context(self._loader._fetch(self._queue, options))
-        # A kept iterator with one batch taken looks the same from here as a loop in its first step. The caller's
-        # instruction tells them apart: only a `for` statement gets here without a call.
-        in_loop = caller is not None and "CALL" not in dis.opname[caller.f_code.co_code[caller.f_lasti]]
+        if self._loader is None:
+            self._batches: Iterator[Any] = map(operator.attrgetter("items"), self._queue)
+        else:
+            fetching = self._loader._fetch(self._queue, start, members.rank, options)
+            self._batches = self._resources.enter_context(fetching)
         self._pass = self._source.progress.begin(start, in_loop)
         return self._pass
 
+    def _close(self) -> None:
+        if self._pass:
+            self._pass.is_open = False
+        self._resources.close()
+        self._batches = iter(())  # torch ends its workers when their iterator is dropped.
+
+
+def _is_in_for(caller: FrameType | None) -> bool:
+    """Whether a `for` statement asks for a batch, which is the only way to get one without a call.
+
+    Nothing else tells a loop in its first step from a peek whose iterator was kept, when another pass begins. The loop
+    will go on, and the peek will not. Taking either for the other would put `epoch` and the saved place an epoch off.
+    """
+    return caller is not None and "CALL" not in dis.opname[caller.f_code.co_code[caller.f_lasti]]
+
 
 class _Queue:
-    """Gives torch the items of each step, which its workers take early, and keeps the steps until they are loaded."""
+    """Gives torch the steps, which its workers take early, and keeps them until they are loaded."""
 
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
@@ -273,7 +308,7 @@ class _Queue:
     def __iter__(self) -> "_Queue":
         return self
 
-    def __next__(self) -> list[Any]:
+    def __next__(self) -> Step:
         self.requests += 1
         try:
             step = next(self._steps, None)
@@ -285,7 +320,7 @@ class _Queue:
         if isinstance(step, Exception):
             raise step
         self.in_flight.append(step)
-        return step.items
+        return step
 
 
 class RankSampler(DistributedSampler[Any]):

@@ -13,10 +13,11 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 
 from compmodel.api import broadcast
 from compmodel.reporting import name_ranks
+from compmodel.training import randomness
 from compmodel.training.data import partition, samplers
 from compmodel.training.data.members import Members
 from compmodel.training.data.partition import Layout, select
-from compmodel.training.data.reproducibility import PrivateRandomness, fingerprint
+from compmodel.training.data.reproducibility import fingerprint
 from compmodel.training.data.source import Settings, Source, Step, Steps, length_of
 from compmodel.training.data.state import Draw, OrderPart, Position
 
@@ -61,15 +62,15 @@ class FixedOrder(Source):
                 self.progress.set_epoch(epoch)
             samplers.set_epoch(self.sampler, self.progress.upcoming.epoch)
             self._sampler_epoch = getattr(self.sampler, "epoch", 0)
-        if self.kind in ("sequential", "distributed_sampler") and not self.is_presplit:
-            return self.progress.upcoming  # There is nothing to agree on, so one rank may read its part alone.
+        if self.kind in ("sequential", "distributed_sampler") and not (self.is_presplit or self._knows_job()):
+            return self.progress.upcoming  # This thread cannot communicate, and these orders can do without.
         if self.is_presplit:
             return self._agree(members, "each rank's own data")
         length = length_of(self.dataset)
         data = "a dataset with no length" if length is None else f"{length} samples"
         if hasattr(self.dataset, "_fingerprint") and length:
             # A Hugging Face dataset, which is often split by rank, and is safe to read before the workers start.
-            with PrivateRandomness(0):
+            with randomness.Private(0):
                 data += f" from {fingerprint(self.dataset.with_format(None)[0])} on"
         return self._agree(members, data)
 
@@ -139,6 +140,7 @@ class FixedOrder(Source):
     ) -> Steps:
         own = parts[members.rank if self.is_presplit else 0]
         lookup, done = self._lookup(start, own, members), 0
+        earlier = sum(part.size - part.left + (part.draw.start if part.draw else 0) for part in parts)
         for step in range(steps):
             if not (span := layout.span(members.rank, step)):
                 return
@@ -148,7 +150,7 @@ class FixedOrder(Source):
                 locate = functools.partial(start.start_of, start.epoch + 1)
             else:
                 locate = functools.partial(_position_before, step + 1, start, parts, layout)
-            yield Step(indices, len(indices) * members.size / (done - before), locate)
+            yield Step(indices, earlier + before, len(indices) * members.size / (done - before), locate)
 
     def _fit(self, position: Position) -> Position:
         members = self.members()

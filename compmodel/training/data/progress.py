@@ -1,7 +1,7 @@
 """Where a loader stands, when its passes may be peeked at, left early or nested."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compmodel.training.data.state import Position
 
@@ -48,15 +48,21 @@ class Progress:
         self._passes: list[Pass] = []
         """The latest pass comes last, after those that it is nested in."""
         self._peeks = 0
-        self._generation = 0
-        """Counts loaded states. An iterator from before one no longer moves the position."""
+        self.generation = 0
+        """Counts loaded states. A pass from before the latest one is replaced by `go_on`."""
+        self._loaded = start
         self._loss_weight = 1.0
 
     @property
     def position(self) -> Position:
         """The position after the latest batch."""
         current = self._current()
-        return current.position if current and (current.is_open or not self._is_chosen) else self._upcoming
+        if not current or (self._is_chosen and not current.is_open):
+            return self._upcoming
+        position = current.position
+        return (
+            replace(position, ends_pass=True) if current.is_open and position.epoch > current.start.epoch else position
+        )
 
     @property
     def upcoming(self) -> Position:
@@ -68,7 +74,8 @@ class Progress:
     def epoch(self) -> int:
         """The epoch of the running pass, or else of the next one."""
         current = self._current()
-        return (current.start if current and current.is_open else self.upcoming).epoch
+        start = current.start if current and current.is_open else self.upcoming
+        return start.epoch - start.ends_pass
 
     @property
     def loss_weight(self) -> float:
@@ -87,7 +94,7 @@ class Progress:
         ]
         for outer in self._passes:
             outer.is_interrupted = True
-        self._passes.append(Pass(start, in_loop, self._generation))
+        self._passes.append(Pass(start, in_loop, self.generation))
         self._upcoming, self._is_chosen = start.start_of(start.epoch + 1), False
         return self._passes[-1]
 
@@ -107,16 +114,35 @@ class Progress:
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. A loaded position within that epoch is kept."""
         upcoming = self.upcoming
-        self._upcoming = upcoming if upcoming.epoch == epoch else upcoming.start_of(epoch)
+        self._upcoming = upcoming if upcoming.epoch - upcoming.ends_pass == epoch else upcoming.start_of(epoch)
         self._is_chosen = True
 
     def load(self, position: Position) -> None:
         """Make the next pass start at `position`."""
-        self._upcoming, self._is_chosen, self._passes = position, True, []
-        self._generation += 1
+        self._loaded, self.generation = position, self.generation + 1
+        self._return_to_loaded()
+
+    def go_on(self, outdated: Pass) -> bool:
+        """Prepare for a pass that replaces one from before the loaded state. `False` if that has ended its epoch."""
+        loaded = self._loaded
+        if loaded.epoch > outdated.start.epoch and not (loaded.is_mid_epoch or loaded.ends_pass):
+            return False
+        if self._passes:  # They were nested in it.
+            self._return_to_loaded()
+        return True
+
+    def end_loaded_pass(self) -> Pass | None:
+        """If a loaded state has left a pass nothing to do but end: that pass, ended."""
+        if not self._upcoming.ends_pass:
+            return None
+        self._upcoming = self._upcoming.start_of(self._upcoming.epoch)
+        return Pass(self._upcoming, False, self.generation, is_open=False)
+
+    def _return_to_loaded(self) -> None:
+        self._upcoming, self._is_chosen, self._passes = self._loaded, True, []
 
     def _return_to(self, current: Pass) -> None:
-        if current.generation != self._generation:
+        if current.generation != self.generation:  # Another thread loaded a state while this batch was read.
             return
         following = current.start.epoch + (not current.is_exhausted)
         if not self._passes or self._passes[-1] is not current:

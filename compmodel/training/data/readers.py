@@ -5,19 +5,17 @@ position reach persistent workers, and how each chunk comes back with the positi
 """
 
 import contextlib
-import functools
 import itertools
-import operator
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterDataPipe, get_worker_info, graph_settings
 
-from compmodel.training.data.reproducibility import PrivateRandomness
+from compmodel.training import randomness
 from compmodel.training.data.samplers import set_epoch
-from compmodel.training.data.state import Cursor, StreamPart, decode, derive_seed, encode
+from compmodel.training.data.state import Cursor, Position, StreamPart, decode, derive_seed, encode
 from compmodel.training.data.workers import Workers
 
 
@@ -32,10 +30,14 @@ class Chunk(NamedTuple):
 
 class _Opening(NamedTuple):
     seed: int
+    """This reader's."""
+    shared_seed: int
     epoch: int
     cursor: Cursor
     rank: int
     ranks: int
+    loads: int
+    """How many states the loader has loaded."""
 
 
 @dataclass
@@ -48,6 +50,8 @@ class History:
     """Its state before each epoch was first opened."""
     after_first: dict[int, str | None] = field(default_factory=dict)
     """Its state after the first sample of that epoch."""
+    unfinished: tuple[int, int] | None = None
+    """The epoch that it is in the middle of, and how many states the loader had loaded when that was opened."""
 
 
 @dataclass
@@ -57,33 +61,26 @@ class Stream:
     dataset: Any
     workers: Workers = field(default_factory=Workers)
     history: History = field(default_factory=History)
+    loads: int = 0
 
     def read(
-        self, seed: int, epoch: int, part: StreamPart, size: int, options: Mapping[str, Any], place: tuple[int, int]
+        self, start: Position, part: StreamPart, size: int, options: Mapping[str, Any], place: tuple[int, int]
     ) -> Generator[Chunk | Exception]:
         """The chunks from `part` on, with each exception in its place. `place` is this reader's, and their number."""
         count = len(part.cursors)
         # Workers divide a stream among themselves, so an epoch ends with as many as it began with.
         workers = options["num_workers"] if max(options["num_workers"], 1) == count else count
-        # Streams may shuffle by `get_worker_info().seed`, which persistent workers keep for good.
-        base_seed = seed if options["persistent_workers"] else seed + epoch
-        options = {
-            **options,
-            "num_workers": workers,
-            "collate_fn": operator.itemgetter(0),
-            "pin_memory": False,
-            "generator": torch.Generator().manual_seed(base_seed),
-            "worker_init_fn": functools.partial(_init_worker, options["worker_init_fn"]),
-        }
+        options = {**options, "num_workers": workers, "pin_memory": False}
+        seed, epoch = start.seed_for(place[0]) if part.seed is None else part.seed, start.epoch
         openings = [
-            [(size * (worker >= part.turn), _Opening(seed, epoch, cursor, *place))]
+            (size * (worker >= part.turn), _Opening(seed, start.seed, epoch, cursor, *place, self.loads))
             for worker, cursor in enumerate(part.cursors)
         ]
         ended: set[int] = set()
         # The requests end after the last worker has, and torch then stops the workers as usual.
-        further = itertools.takewhile(lambda _: len(ended) < count, itertools.repeat([(size, None)]))
+        further = itertools.takewhile(lambda _: len(ended) < count, itertools.repeat((size, None)))
         requests: Iterator[Any] = itertools.chain(openings, further)
-        with self.workers.fetch(_Reader(self.dataset, self.history), requests, options, (seed, workers)) as chunks:
+        with self.workers.fetch(_Reader(self.dataset, self.history), requests, options, seed, epoch) as chunks:
             while True:
                 try:
                     chunk = next(chunks)
@@ -98,30 +95,23 @@ class Stream:
                     yield chunk
 
     def peek(
-        self, seed: int, epoch: int, part: StreamPart, size: int, options: Mapping[str, Any]
+        self, start: Position, part: StreamPart, size: int, options: Mapping[str, Any]
     ) -> Chunk | Exception | None:
         """The first of `read`'s chunks. No worker stays, and a stream that keeps its place in itself is put back."""
-        once = Stream(self.dataset, history=self.history)
-        with contextlib.closing(once.read(seed, epoch, part, size, options, (0, 1))) as chunks:
+        once = Stream(self.dataset, history=self.history, loads=self.loads)
+        with contextlib.closing(once.read(start, part, size, options, (0, 1))) as chunks:
             first = next(chunks, None)
-        if isinstance(first, Chunk) and epoch in self.history.starts:
-            with PrivateRandomness(seed + epoch):
-                _Reader(self.dataset, self.history).seek(None, epoch)
+        if isinstance(first, Chunk) and start.epoch in self.history.starts:
+            with randomness.Private(start.seed + start.epoch):
+                _Reader(self.dataset, self.history).seek(None, start.epoch)
         return first
-
-
-def _init_worker(users: Callable[[int], None] | None, worker: int) -> None:
-    info: Any = get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.stream)  # Where a `worker_init_fn` looks for its stream.
-    if users:
-        users(worker)
 
 
 class _Reader:
     """Answers the requests of one pass, in a worker or in the rank's own process."""
 
     def __init__(self, stream: Any, history: History) -> None:
-        self.stream, self._history = stream, history
+        self.dataset, self._history = stream, history
         self._can_seek = _can_seek(stream)
 
     def __getitem__(self, request: tuple[int, _Opening | None]) -> Chunk:
@@ -141,7 +131,8 @@ class _Reader:
         # A nested pass has moved a stream that keeps its place in itself.
         if self._samples is None or (self._can_seek and self._history.reader != id(self)):
             self._has_ended = True
-            self._randomness = PrivateRandomness(derive_seed(self._opening.seed, worker) + self._opening.epoch)
+            self._seed = derive_seed(self._opening.seed, worker) + self._opening.epoch
+            self._randomness = randomness.Private(self._seed)
             with self._randomness:
                 self._samples = self._open(worker, info.num_workers if info else 1)
             self._has_ended = False
@@ -157,22 +148,37 @@ class _Reader:
             self._has_ended = len(samples) < wanted
         except Exception as error:
             self._error = error  # Raised at the next request, after the samples before it.
+        if self._has_ended:
+            self._history.unfinished = None
         offset = self._cursor.offset + len(samples)
         # A stream that has ended may have gone back to its start.
         snapshot = self._snapshot() if len(samples) == wanted else None
+        if snapshot:
+            self._seed_at(offset)
         end = Cursor(offset, snapshot, offset) if snapshot else replace(self._cursor, offset=offset)
         self._cursor = end if self._error is None else replace(end, offset=offset + 1)
         return Chunk(samples, worker, end, self._has_ended)
 
     def _open(self, worker: int, workers: int) -> Iterator[Any]:
-        seed, epoch, _, rank, ranks = self._opening
-        if isinstance(self.stream, IterDataPipe):  # What torch's loader does for these.
-            graph_settings.apply_sharding(self.stream, workers * ranks, worker * ranks + rank)
-            graph_settings.apply_random_seed(self.stream, torch.Generator().manual_seed(seed + epoch))
-        set_epoch(self.stream, epoch)
+        _, seed, epoch, _, rank, ranks, loads = self._opening
+        if isinstance(self.dataset, IterDataPipe):  # What torch's loader does for these.
+            graph_settings.apply_sharding(self.dataset, workers * ranks, worker * ranks + rank)
+            graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(seed + epoch))
+        set_epoch(self.dataset, epoch)
+        history = self._history
+        if (
+            history.unfinished
+            and history.unfinished[1] != loads
+            and (start := history.starts.get(history.unfinished[0]))
+        ):
+            self.dataset.load_state_dict(decode(start))  # A loaded epoch must not begin where that one was left.
+        history.unfinished = None
         cursor = self._cursor if self._can_seek else Cursor(self._cursor.offset)
-        samples = self.seek(cursor.snapshot, epoch) if self._can_seek else iter(self.stream)
-        failure = None
+        if cursor.snapshot:
+            samples = self._resume(cursor.snapshot, cursor.snapshot_offset, epoch)
+        else:
+            samples = self.seek(None, epoch) if self._can_seek else iter(self.dataset)
+        history.unfinished, failure = (epoch, loads) if self._can_seek else None, None
         for offset in range(cursor.snapshot_offset, cursor.offset):
             try:
                 next(samples)
@@ -185,6 +191,34 @@ class _Reader:
                 failure = error
         return samples
 
+    def _seed_at(self, offset: int) -> None:
+        """The random numbers after a snapshot must follow from its place alone, since a resumed run starts there."""
+        randomness.seed_host("stream", self._seed, offset)
+
+    def _resume(self, snapshot: str, offset: int, epoch: int) -> Iterator[Any]:
+        """The stream from a snapshot on, with the random numbers that it had there in the saved run."""
+        at_start = randomness.get_states(host_only=True)
+        samples = self.seek(snapshot, epoch)
+        self._seed_at(offset)
+        unused, started = randomness.upcoming(), _started(samples)
+        if randomness.upcoming() == unused:
+            return started
+        # It may have drawn for that sample, or to set up the epoch, as for a permutation. A new iterator does the
+        # latter again, and so draws more for the second sample than this one does.
+        second, going_on = self._snapshot(), self._draws_of_next(samples)
+        del samples, started
+        sets_up = second is None or self._draws_of_next(self.seek(second, epoch)) != going_on
+        randomness.set_states(at_start)
+        samples = self.seek(snapshot, epoch)
+        if not sets_up:
+            self._seed_at(offset)
+        return samples
+
+    def _draws_of_next(self, samples: Iterator[Any]) -> tuple[float, ...]:
+        self._seed_at(0)
+        _started(samples)
+        return randomness.upcoming()
+
     def seek(self, snapshot: str | None, epoch: int) -> Iterator[Any]:
         """The stream from a snapshot on, or from the start of the epoch."""
         history, is_new = self._history, epoch not in self._history.starts
@@ -195,30 +229,30 @@ class _Reader:
             history.starts[epoch], history.after_first[epoch] = self._snapshot(), None
         if snapshot is None:
             # Some streams start again at each `iter`, and must be left to. Others go on where a peek left them.
-            samples, first = self._first()
+            samples = _started(iter(self.dataset))
             if is_new:
                 history.after_first[epoch] = self._snapshot()
             if (snapshot := history.starts[epoch]) is None or history.after_first[epoch] == self._snapshot():
-                return first if samples is None else itertools.chain(first, samples)
-        self.stream.load_state_dict(decode(snapshot))
-        resumed: Iterator[Any] = iter(self.stream)
+                return samples
+        self.dataset.load_state_dict(decode(snapshot))
+        resumed: Iterator[Any] = iter(self.dataset)
         return resumed
-
-    def _first(self) -> tuple[Iterator[Any] | None, Iterator[Any]]:
-        """A new iterator that has been advanced once, and one that gives what that step gave or raised."""
-        samples = iter(self.stream)
-        try:
-            return samples, iter([next(samples)])
-        except StopIteration:
-            return None, iter(())
-        except Exception as error:
-            return samples, _raising(error)
 
     def _snapshot(self) -> str | None:
         # A state that cannot be stored is not used: the stream is then read again from the last one that could.
         with contextlib.suppress(TypeError, AttributeError):
-            return encode(self.stream.state_dict()) if self._can_seek else None
+            return encode(self.dataset.state_dict()) if self._can_seek else None
         return None
+
+
+def _started(samples: Iterator[Any]) -> Iterator[Any]:
+    """The same samples, of which the first has been read already."""
+    try:
+        return itertools.chain([next(samples)], samples)
+    except StopIteration:
+        return iter(())
+    except Exception as error:
+        return itertools.chain(_raising(error), samples)
 
 
 def _raising(error: Exception) -> Iterator[Any]:

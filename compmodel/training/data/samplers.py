@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from compmodel.training.data.reproducibility import PrivateRandomness
+from compmodel.training import randomness
 from compmodel.training.data.source import length_of
 from compmodel.training.data.state import Draw
 
@@ -38,7 +38,7 @@ class Drawer:
 
     def __init__(self, sampler: Any, is_batched: bool, seed: int, epoch: int) -> None:
         self._sampler, self._is_batched, self._epoch = sampler, is_batched, epoch
-        self._randomness = PrivateRandomness(seed + epoch)
+        self._randomness = randomness.Private(seed + epoch)
         self._items: Iterator[Any] | None = None
         self._taken, self._has_ended = 0, False
 
@@ -61,7 +61,7 @@ class Drawer:
         if previous:
             indices = np.concatenate([previous.indices[done:], indices])
             sizes[:0] = array("q", [] if previous.sizes is None else sizes_after(previous.sizes, done))
-        return Draw(indices, pack(sizes) if self._is_batched else None, taken)
+        return Draw(indices, pack(sizes) if self._is_batched else None, taken, previous.start + done if previous else 0)
 
     def _take(self, items: Iterator[Any], announced: int, sizes: "array[int]") -> Iterator[Any]:
         beyond = 0

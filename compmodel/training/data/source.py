@@ -4,7 +4,7 @@ import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from compmodel.api import GroupLike, all_gather, broadcast
@@ -32,6 +32,8 @@ class Step(NamedTuple):
 
     items: list[Any]
     """Indices, or a stream's samples."""
+    done: int
+    """How many samples of the epoch all ranks have read before it."""
     loss_weight: float
     locate: Callable[[], Position]
     """Works out the position after this step."""
@@ -88,8 +90,7 @@ class Source(ABC):
 
     def members(self) -> Members:
         """The ranks as they are now. A loader may be made before the job starts, or outlive it."""
-        # Where ranks are threads, the thread that prefetches for one knows of no job, and would pass for the first.
-        if threading.get_ident() == self._thread or current.session:
+        if self._knows_job():
             self._members = Members.of(self.settings.group)
         members, batch_size = self._members, self.settings.batch_size
         if self.settings.split == "none" and (members.rank, members.size) != (self._made_for.rank, self._made_for.size):
@@ -104,12 +105,13 @@ class Source(ABC):
             )
         return members
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, keep_pass: bool) -> dict[str, Any]:
         """The stored form of the position after the latest batch."""
-        return state.dump(self.progress.position, self._identity())
+        position = self.progress.position
+        return state.dump(position if keep_pass else replace(position, ends_pass=False), self._identity())
 
     def load_state_dict(self, stored: Mapping[str, Any]) -> None:
-        """Make the next pass start at a stored position. One that is refused changes nothing."""
+        """Go on from a stored position. One that is refused changes nothing."""
         try:
             if state.version_of(stored) != 1:
                 position = state.parse(stored, self._identity())
@@ -126,6 +128,10 @@ class Source(ABC):
                 "loader.set_epoch(epoch) instead."
             ) from None
         self.progress.load(position)
+
+    def _knows_job(self) -> bool:
+        """Where ranks are threads, the thread that prefetches for one knows of no job, and would pass for the first."""
+        return threading.get_ident() == self._thread or bool(current.session)
 
     def _identity(self) -> Identity:
         return Identity(self.kind, self.is_presplit, self._total_length())

@@ -29,11 +29,13 @@ class Draw:
     """The length of each batch, if it is a batch sampler."""
     taken: int = 0
     """If the sampler has not ended, how many items it has given in this epoch. These are the latest of them."""
+    start: int = 0
+    """How many indices of the epoch came before these."""
 
     @cached_property
     def text(self) -> str:
         """Encoded once, however often the epoch is saved."""
-        return encode([self.indices, self.sizes, self.taken])
+        return encode([self.indices, self.sizes, self.taken, *[self.start] * bool(self.start)])
 
 
 @dataclass(frozen=True)
@@ -89,10 +91,13 @@ class StreamPart:
     cursors: tuple[Cursor, ...]
     turn: int = 0
     """The worker that gives the next sample."""
+    seed: int | None = None
+    """What its random numbers follow from, if that is not the position's seed for its rank."""
 
     def dump(self) -> dict[str, Any]:
         """The stored form."""
-        return {"cursors": [dict(vars(cursor)) for cursor in self.cursors], "turn": self.turn}
+        stored = {"cursors": [dict(vars(cursor)) for cursor in self.cursors], "turn": self.turn}
+        return stored if self.seed is None else {**stored, "seed": str(self.seed)}
 
     @classmethod
     def parse(cls, stored: Mapping[str, Any]) -> "StreamPart":
@@ -104,7 +109,8 @@ class StreamPart:
             if snapshot_offset:
                 decode(cursor["snapshot"])
             cursors.append(Cursor(offset, cursor["snapshot"] if snapshot_offset else None, snapshot_offset))
-        return cls(tuple(cursors), whole_number("turn", stored["turn"], len(cursors)))
+        seed = _parse_seed(stored["seed"]) if "seed" in stored else None
+        return cls(tuple(cursors), whole_number("turn", stored["turn"], len(cursors)), seed)
 
 
 @dataclass(frozen=True)
@@ -118,6 +124,8 @@ class Position:
     """Empty at the start of an epoch. Otherwise one part or, if each rank has its own data, one for each rank."""
     steps_v1: int = 0
     """For a stream's state of version 1: the steps to skip, whose samples only reading can count."""
+    ends_pass: bool = False
+    """At the start of an epoch: whether the loop over the epoch before has had its last batch, but has yet to end."""
 
     @property
     def is_mid_epoch(self) -> bool:
@@ -158,6 +166,7 @@ def dump(position: Position, identity: Identity) -> dict[str, Any]:
         "seed_per_rank": position.seed_per_rank,
         "epoch": position.epoch,
         "parts": [part.dump() for part in position.parts],
+        **({"ends_pass": True} if position.ends_pass else {}),
     }
 
 
@@ -168,7 +177,7 @@ def version_of(state: Any) -> int:
         return 1
     if "version" in fields and whole_number("version", state["version"]) > VERSION:
         raise ValueError(f"it has version {state['version']}, which needs a later release of compmodel")
-    if fields != _FIELDS or state["version"] != VERSION:
+    if fields - {"ends_pass"} != _FIELDS or state["version"] != VERSION:
         raise ValueError("it is not the state of a compmodel loader. Pass what loader.state_dict() returned")
     return VERSION
 
@@ -182,10 +191,18 @@ def parse(state: Mapping[str, Any], identity: Identity) -> Position:
     if state["parts"] and (state["kind"], state["presplit"]) != (identity.kind, identity.presplit):
         saved, own = (f"{of['kind']!r}" + " with split='none'" * bool(of["presplit"]) for of in (state, vars(identity)))
         raise ValueError(f"it was saved in mid-epoch by a loader of kind {saved}, and this one is {own}")
-    if not (isinstance(state["seed"], str) and state["seed"].isdecimal() and int(state["seed"]) < SEEDS):
-        raise ValueError(f"seed={state['seed']!r} is not a string of digits below 2**63")
+    seed = _parse_seed(state["seed"])
     parts = tuple((StreamPart if identity.kind == "stream" else OrderPart).parse(part) for part in state["parts"])
-    return Position(int(state["seed"]), bool(state["seed_per_rank"]), whole_number("epoch", state["epoch"]), parts)
+    epoch, ends_pass = whole_number("epoch", state["epoch"]), bool(state.get("ends_pass"))
+    if ends_pass and (parts or not epoch):
+        raise ValueError("ends_pass is set, but it is not at the end of an epoch")
+    return Position(seed, bool(state["seed_per_rank"]), epoch, parts, ends_pass=ends_pass)
+
+
+def _parse_seed(text: Any) -> int:
+    if not (isinstance(text, str) and text.isdecimal() and int(text) < SEEDS):
+        raise ValueError(f"seed={text!r} is not a string of digits below 2**63")
+    return int(text)
 
 
 def parse_v1(state: Mapping[str, Any]) -> tuple[Position, int, Any]:

@@ -19,6 +19,7 @@ from typing import Any
 from compmodel.api import all_gather, all_to_all, broadcast, scatter
 from compmodel.errors import MismatchError
 from compmodel.reporting import name_ranks
+from compmodel.training import randomness
 from compmodel.training.data import partition
 from compmodel.training.data.members import Members
 from compmodel.training.data.readers import Chunk, Stream
@@ -47,10 +48,12 @@ class StreamSource(Source):
 
     def open(self, members: Members, options: Mapping[str, Any]) -> tuple[Position, Steps]:
         start = self._agree(members, f"a stream with split={self.settings.split!r}")
-        parts = start.parts
+        parts, self._stream.loads = start.parts, self.progress.generation
         if not parts:
             workers = all_gather(max(options["num_workers"], 1), group=members.group, tag="workers of a stream")
-            parts = tuple(StreamPart((Cursor(),) * count) for count in workers[: None if self.is_presplit else 1])
+            cursors = [(Cursor(),) * count for count in workers]
+            own = (StreamPart(one, seed=randomness.derive("stream", start.seed, n)) for n, one in enumerate(cursors))
+            parts = tuple(own) if self.is_presplit else (StreamPart(cursors[0]),)
         return start, self._steps(start, parts, members, options)
 
     def count_batches(self) -> int:
@@ -100,7 +103,7 @@ class StreamSource(Source):
         else:
             step_size, ahead = settings.batch_size, 2 + partition.borrow_from(settings.batch_size, ranks)
         reader = members.rank if self.is_presplit else 0
-        arguments = start.seed_for(reader), start.epoch, parts[reader], -(-step_size // len(parts)), options
+        arguments = start, parts[reader], -(-step_size // len(parts)), options
         with contextlib.closing(self._stream.read(*arguments, (reader, len(parts)))) as own:
             chunks: Iterator[Chunk | Exception] = own if reader == members.rank else iter(())
             if len(parts) < ranks and self._compared_on != members.ranks:
@@ -108,8 +111,7 @@ class StreamSource(Source):
             yield from self._take_steps(start, _Buffers(chunks, parts, members), step_size * ahead, members)
 
     def _take_steps(self, start: Position, buffers: "_Buffers", ahead: int, members: Members) -> Steps:
-        done = sum(cursor.offset for part in buffers.parts for cursor in part.cursors)
-        skipped = 0
+        done, skipped = buffers.offset, 0
         while True:
             buffers.fill(ahead)
             is_skipping = skipped < start.steps_v1
@@ -127,11 +129,12 @@ class StreamSource(Source):
                 is_skipping or all(wanted) or self._takes_short_step(total, members, self._is_evaluation(done))
             ):
                 return
+            before = buffers.offset
             samples = buffers.take(moves, send=not is_skipping)
             done, skipped = done + total, skipped + 1
             if samples:
                 after = start.start_of(start.epoch + 1) if is_last else replace(start, parts=buffers.parts, steps_v1=0)
-                yield Step(samples, len(samples) * members.size / total, functools.partial(replace, after))
+                yield Step(samples, before, len(samples) * members.size / total, functools.partial(replace, after))
             if is_last:
                 return
 
@@ -203,6 +206,11 @@ class _Buffers:
         """For each exception that has not been raised yet: its rank, and how many held samples come before it."""
         self._samples: list[Any] = []
         self._errors: deque[Exception] = deque()
+
+    @property
+    def offset(self) -> int:
+        """How many samples have been taken in this epoch, with those that raised."""
+        return sum(cursor.offset for part in self.parts for cursor in part.cursors)
 
     def fill(self, total: int) -> None:
         """Read until `total` samples are held, or the streams have ended, or exceptions pile up."""
@@ -280,4 +288,4 @@ class _Buffers:
                 reports.appendleft((size - count, worker, end))
                 cursors[worker], turn = replace(before, offset=end.offset - (size - count)), worker
             count -= min(size, count)
-        return StreamPart(tuple(cursors), turn)
+        return StreamPart(tuple(cursors), turn, part.seed)

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, get_worker_info
 
@@ -58,6 +59,31 @@ class Seekable(IterableDataset):
 
     def load_state_dict(self, state):
         self.place = state["place"]
+
+
+def draw():
+    """A number from each global generator."""
+    return [random.random(), np.random.randn(), torch.rand((), dtype=torch.float64).item()]
+
+
+class Drawing:
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return [self.samples[index], *draw()]
+
+
+class DrawingStream(Listed):
+    def __iter__(self):
+        return ([sample, *draw()] for sample in super().__iter__())
+
+
+def collate_with_draws(samples):
+    return np.array([[*sample, *draw()] for sample in samples])
 
 
 class Unsized:
