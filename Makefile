@@ -7,20 +7,30 @@ HOSTS ?= 2
 RANKS_PER_HOST ?= 4
 RATE ?= 1gbit
 BIN := $(abspath $(VENV))/bin
-HOROVOD := $(CACHE)/horovod
-OPENMPI := $(CACHE)/openmpi
-XLA := $(CACHE)/xla
+HOROVOD := $(CACHE)/horovod-3.14
+OPENMPI := $(CACHE)/openmpi-3.14
+XLA := $(CACHE)/xla-3.13
 PACKAGE := pyproject.toml constraints.txt
+UV_VERSION := 0.14.0
+UV := $(CACHE)/uv-$(UV_VERSION)/bin/uv
+# $(call environment,FOLDER,PYTHON) makes one, unless it is there.
+environment = test -x $(1)/bin/python || $(UV) venv --quiet --clear --seed --python "$(2)" $(1)
+python_version = $$(scripts/find-python.sh $(1) $(UV) $(CACHE)/pythons)
+# Nothing is built from source, but for a small parser that has no wheel.
+INSTALL := $(UV) pip install --quiet --only-binary :all: --no-binary antlr4-python3-runtime
+PINNED := $(INSTALL) --constraint constraints.txt
 
 # Everything here runs on this host, and XLA on its CPU.
 export GLOO_SOCKET_IFNAME ?= lo
 export PJRT_DEVICE ?= CPU
 export OMP_NUM_THREADS ?= 1
+# Without bytecode, each of the tests' hundreds of processes would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 TORCHRUN := $(BIN)/torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 --nproc-per-node
 # The tests that a backend must pass. If all of them are skipped, that is a failure.
 backend_tests = COMPMODEL_TEST_BACKEND=$(1) $(2)/python -m pytest -m "every_backend or $(1)" --must-run
 
-.PHONY: demo demo-hosts test test-slow lint test-mpi test-openmpi test-horovod test-xla test-cuda test-all test-oldest test-newest bench bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-messages bench-torch bench-backends bench-cuda gpu soak openmpi-env horovod-env xla-env
+.PHONY: demo demo-hosts test test-slow lint test-mpi test-openmpi test-horovod test-xla test-cuda test-3.15 test-all pins bench bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-messages bench-torch bench-checkpoints bench-backends bench-cuda gpu soak openmpi-env horovod-env xla-env
 
 demo: $(VENV)/.demo
 	$(TORCHRUN) 2 examples/digits.py
@@ -39,8 +49,14 @@ test-slow: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy $$($(BIN)/python -m pip show --quiet pytorch-ignite 2> /dev/null || echo --exclude compmodel/ignite.py)
 	$(BIN)/lint-imports --no-logo
+
+# On the Python that most users have. Ignite has no release for it.
+test-3.15: | $(UV)
+	$(call environment,$(CACHE)/3.15,$(call python_version,3.15))
+	rm -f $(CACHE)/3.15/.dev
+	$(MAKE) test VENV=$(CACHE)/3.15
 
 test-mpi: $(VENV)/.dev
 	$(call backend_tests,mpi,$(BIN))
@@ -71,17 +87,16 @@ bench-cuda:
 	$(PYTHON) -m pip install --quiet --editable ".[ignite]"
 	$(PYTHON) -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node $(RANKS) benchmarks/devices.py
 
-test-all: test test-slow test-mpi test-openmpi test-horovod test-xla
+test-all: test test-3.15 test-slow test-mpi test-openmpi test-horovod test-xla
 
-# The two ends of what pyproject.toml claims. Name the Python: make test-oldest PYTHON=python3.10
-test-oldest: VERSIONS = torch==2.6.0 numpy==1.26.4 cloudpickle==3.0.0 posix_ipc==1.2.0 psutil==5.9.8
-test-newest: VERSIONS = --upgrade torch numpy
-test-oldest test-newest:
-	test -x $(CACHE)/$@/bin/python || $(PYTHON) -m venv $(CACHE)/$@
-	$(CACHE)/$@/bin/python -m pip install --quiet --editable ".[dev]" $(VERSIONS)
-	$(CACHE)/$@/bin/python -m pytest
+# Pins the latest release of every library. torch pins its own GPU libraries.
+pins: | $(UV)
+	echo '# The versions that development and CI use, from `make pins`. The ranges in pyproject.toml are wide.' > constraints.new
+	$(UV) pip compile --quiet pyproject.toml --extra dev --python-version 3.14 --no-header --no-annotate >> constraints.new
+	grep -Ev '^(nvidia-|cuda-|triton=)' constraints.new > constraints.txt
+	rm constraints.new
 
-bench: bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-messages bench-torch bench-backends
+bench: bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-messages bench-torch bench-checkpoints bench-backends
 
 # On hosts made of network namespaces, which needs root. RATE= leaves their links as fast as they go.
 bench-hosts: $(VENV)/.dev
@@ -112,6 +127,9 @@ bench-torch: $(VENV)/.dev
 	$(BIN)/python scripts/hosts.py --hosts $(HOSTS) --rate "$(RATE)" \
 		$(BIN)/torchrun --nproc-per-node 2 benchmarks/torch_backend.py calls
 
+bench-checkpoints: $(VENV)/.dev
+	$(BIN)/python benchmarks/checkpoints.py
+
 bench-backends: $(VENV)/.dev horovod-env
 	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python benchmarks/backends.py
 	$(HOROVOD)/bin/horovodrun --gloo -np $(RANKS) -H localhost:$(RANKS) --network-interface lo \
@@ -120,29 +138,34 @@ bench-backends: $(VENV)/.dev horovod-env
 soak: $(VENV)/.dev
 	COMPMODEL_SOAK=full $(BIN)/python -m pytest tests/test_soak.py tests/test_soak_faults.py --timeout=0 -s
 
-$(VENV)/bin/python:
-	$(PYTHON) -m venv $(VENV)
+$(UV):
+	$(PYTHON) -m venv --clear $(CACHE)/uv-$(UV_VERSION)
+	$(@D)/python -m pip install --quiet uv==$(UV_VERSION)
 
-$(VENV)/.demo: $(PACKAGE) | $(VENV)/bin/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable . scikit-learn
+$(VENV)/bin/python: | $(UV)
+	$(call environment,$(VENV),$$($(PYTHON) -c 'import sys; print(sys.executable)'))
+
+$(VENV)/.demo: $(PACKAGE) | $(VENV)/bin/python $(UV)
+	$(PINNED) --python $(BIN)/python --editable . scikit-learn
 	touch $@
 
-$(VENV)/.dev: $(PACKAGE) | $(VENV)/bin/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+$(VENV)/.dev: $(PACKAGE) | $(VENV)/bin/python $(UV)
+	$(PINNED) --python $(BIN)/python --editable ".[dev]"
 	touch $@
 
 # These install every time, because another checkout may have used the environment since.
-openmpi-env:
-	test -x $(OPENMPI)/bin/python || $(PYTHON) -m venv $(OPENMPI)
-	$(OPENMPI)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[ignite,mpi,test]"
+openmpi-env: | $(UV)
+	$(call environment,$(OPENMPI),$(call python_version,3.14))
+	$(PINNED) --python $(OPENMPI)/bin/python --editable ".[ignite,mpi,test]"
 
-horovod-env:
-	test -x $(HOROVOD)/bin/python || $(PYTHON) -m venv $(HOROVOD)
-	$(HOROVOD)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[ignite,test]" setuptools wheel
+horovod-env: | $(UV)
+	$(call environment,$(HOROVOD),$(call python_version,3.14))
+	$(PINNED) --python $(HOROVOD)/bin/python --editable ".[ignite,test]" cffi pyyaml setuptools wheel
 	scripts/install-horovod.sh $(HOROVOD)/bin/python $(CACHE)/wheels
 
-xla-env:
-	test -x $(XLA)/bin/python || $(PYTHON) -m venv $(XLA)
+# torch-xla has no newer build than this.
+xla-env: | $(UV)
+	$(call environment,$(XLA),$(call python_version,3.13))
 	grep -v '^torch==' constraints.txt > $(XLA)/constraints.txt
-	$(XLA)/bin/python -m pip install --quiet --constraint $(XLA)/constraints.txt --editable ".[ignite,test]" \
+	$(INSTALL) --python $(XLA)/bin/python --constraint $(XLA)/constraints.txt --editable ".[ignite,test]" \
 		torch==2.9.0 torch-xla==2.9.0
