@@ -1,5 +1,7 @@
 # Every target makes the environment that it needs. Those of the other backends are kept outside the checkout.
 PYTHON ?= python3
+# If set, .venv gets this Python, wherever that must come from, and not PYTHON.
+PYTHON_VERSION ?=
 VENV ?= .venv
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/compmodel
 RANKS ?= 2
@@ -16,8 +18,9 @@ UV := $(CACHE)/uv-$(UV_VERSION)/bin/uv
 # $(call environment,FOLDER,PYTHON) makes one, unless it is there.
 environment = test -x $(1)/bin/python || $(UV) venv --quiet --clear --seed --python "$(2)" $(1)
 python_version = $$(scripts/find-python.sh $(1) $(UV) $(CACHE)/pythons)
-# Nothing is built from source, but for a small parser that has no wheel.
-INSTALL := $(UV) pip install --quiet --only-binary :all: --no-binary antlr4-python3-runtime
+own_python = $$($(PYTHON) -c 'import sys; print(sys.executable)')
+# No library is built from source, but for a small parser that has no wheel.
+INSTALL := $(UV) pip install --quiet --only-binary :all: --no-binary compmodel --no-binary antlr4-python3-runtime
 PINNED := $(INSTALL) --constraint constraints.txt
 
 # Everything here runs on this host, and XLA on its CPU.
@@ -53,10 +56,9 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-logo
 
 # On the Python that most users have. Ignite has no release for it.
-test-3.15: | $(UV)
-	$(call environment,$(CACHE)/3.15,$(call python_version,3.15))
+test-3.15:
 	rm -f $(CACHE)/3.15/.dev
-	$(MAKE) test VENV=$(CACHE)/3.15
+	$(MAKE) test VENV=$(CACHE)/3.15 PYTHON_VERSION=3.15
 
 test-mpi: $(VENV)/.dev
 	$(call backend_tests,mpi,$(BIN))
@@ -143,7 +145,7 @@ $(UV):
 	$(@D)/python -m pip install --quiet uv==$(UV_VERSION)
 
 $(VENV)/bin/python: | $(UV)
-	$(call environment,$(VENV),$$($(PYTHON) -c 'import sys; print(sys.executable)'))
+	$(call environment,$(VENV),$(if $(PYTHON_VERSION),$(call python_version,$(PYTHON_VERSION)),$(own_python)))
 
 $(VENV)/.demo: $(PACKAGE) | $(VENV)/bin/python $(UV)
 	$(PINNED) --python $(BIN)/python --editable . scikit-learn

@@ -10,7 +10,7 @@ import torch
 
 from compmodel import api, limits
 from compmodel.errors import Error
-from compmodel.reporting import rank_table
+from compmodel.reporting import name_ranks, rank_table
 from compmodel.runtime import getters, session
 from compmodel.testing.conformance import expect, sample_values
 
@@ -24,6 +24,7 @@ def doctor(backend: str, timeout: float) -> int:
         _describe()
         faults = _version_faults() + _value_faults()
         _measure()
+        _name_missing_features()
     except (Error, ValueError) as error:
         sys.stderr.write(f"FAULT: {type(error).__name__}: {error}\n")  # One write, since every rank may be here.
         return 1
@@ -45,6 +46,18 @@ def _describe() -> None:
         _say(f"{name}: {configuration[name]}")
     places = api.all_gather((configuration["hostname"], configuration["device"]))
     _say(f"hosts and devices:\n{rank_table(dict(enumerate(places)))}")
+
+
+def _name_missing_features() -> None:
+    """They are no faults, since a job is right without them."""
+    ranks_by_line: dict[str, list[int]] = {}
+    for rank, missing in enumerate(api.all_gather(getters.missing_features())):
+        for feature, reason in missing.items():
+            ranks_by_line.setdefault(f"{feature} ({reason})", []).append(rank)
+    for line, ranks in ranks_by_line.items():
+        _say(f"missing on {name_ranks(ranks)}: {line}")
+    if not ranks_by_line:
+        _say("missing: nothing")
 
 
 def _version_faults() -> list[str]:

@@ -13,6 +13,17 @@ import torch.distributed as dist
 import torch.utils._pytree
 from torch import nn
 
+# torch 2.16 has made these public. The private names are only for the torch that torch-xla needs.
+if hasattr(torch, "foreach"):
+    _queue_callback, _copy_each, _norm_each = (
+        torch.autograd.graph.queue_callback,
+        torch.foreach.copy_,
+        torch.foreach.norm,
+    )
+else:
+    _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+    _copy_each, _norm_each = torch._foreach_copy_, torch._foreach_norm  # type: ignore[assignment]
+
 # Autograd
 
 
@@ -28,7 +39,7 @@ def current_node() -> Any:
 
 def queue_callback(callback: Callable[[], None]) -> None:
     """Run `callback` at the end of the backward pass that is running."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    _queue_callback(callback)
 
 
 def will_execute(node: Any) -> bool:
@@ -69,7 +80,7 @@ def unflatten(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> Sequence[torc
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """`target.copy_(source)` for each pair, in a few kernels."""
     if targets:
-        torch._foreach_copy_(tuple(targets), tuple(sources))
+        _copy_each(tuple(targets), tuple(sources))
 
 
 def xla_to_cpu(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -80,7 +91,7 @@ def xla_to_cpu(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 def norm_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """The Euclidean norm of each tensor."""
-    return torch._foreach_norm(tuple(tensors)) if tensors else ()
+    return _norm_each(tuple(tensors)) if tensors else ()
 
 
 def is_wrapper_class(cls: type[torch.Tensor]) -> bool:
@@ -129,13 +140,16 @@ def pytree_node(cls: type) -> Any:
 # Process groups
 
 
-def default_store() -> Any:
-    """The store of torch's default process group."""
-    return dist.distributed_c10d._get_default_store()
+def backend_obstacle() -> str | None:
+    """Why torch cannot have a backend that is written in Python, or `None` if it can."""
+    return None if hasattr(dist, "BackendBase") else f"it needs torch 2.16 or later, and this is {torch.__version__}"
 
 
 def store_of(process_group: Any) -> Any:
-    """A process group's own part of the store, or `None` if it has been destroyed."""
+    """A process group's own part of the store, or `None` if it has been destroyed.
+
+    `get_group_store` has none for the groups that other libraries write in Python.
+    """
     return dist.distributed_c10d._world.pg_map.get(process_group, (None, None))[1]
 
 

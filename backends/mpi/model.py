@@ -97,6 +97,10 @@ class MpiModel(ComputationModel):
         settings = [f"{name}={os.environ.get(name, value)}" for name, value in _AS_OTHER_LAUNCHERS.items()]
         return ["env", *settings, find_program("mpiexec", _INSTALL), "-n", str(nproc), *worker]
 
+    def missing_features(self) -> dict[str, str]:
+        reason = "MPI was started without MPI_THREAD_MULTIPLE"
+        return {} if self._mailbox else dict.fromkeys(("messages between hosts", "reports between hosts"), reason)
+
     def _duplicate_world(self, timeout: float) -> Any:
         communicator, request = self._mpi.COMM_WORLD.Idup()
         deadline = Deadline(timeout)

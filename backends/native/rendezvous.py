@@ -131,7 +131,7 @@ def _open_store(launch: Launch, timeout: float) -> dist.Store:
     if launch.store is not None:
         return launch.store  # type: ignore[no-any-return]
     if dist.is_initialized():
-        return torch_private.default_store()  # type: ignore[no-any-return]
+        return torch_private.store_of(dist.group.WORLD)  # type: ignore[no-any-return]
     if launch.address is None:
         raise SetupError(
             f"{launch.missing} is not set, and {launch.launcher} does not say where the ranks meet. "

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from compmodel import limits, torch_private
@@ -18,9 +17,8 @@ NAME = "compmodel"
 
 def obstacle() -> str | None:
     """Why torch cannot have this backend, or `None` if it can."""
-    if hasattr(dist, "BackendBase"):
-        return None
-    return f'the torch backend "{NAME}" needs torch 2.16 or later, and this is torch {torch.__version__}'
+    reason = torch_private.backend_obstacle()
+    return reason and f'the torch backend "{NAME}" cannot start: {reason}'
 
 
 def register(name: str = NAME) -> None:
@@ -54,7 +52,7 @@ def _init_and_watch(watchers: list[Group], init: Callable[[], None]) -> None:
         watchers.pop().end(None)
     backends = {pair.partition(":")[2] for pair in dist.get_backend_config().split(",")}
     if (size := dist.get_world_size()) > 1 and backends.isdisjoint({"gloo", NAME, "fake", "mpi"}):
-        store = dist.PrefixStore(NAME, torch_private.default_store())
+        store = dist.PrefixStore(NAME, torch_private.store_of(dist.group.WORLD))
         try:
             watchers.append(group_from_store(store, dist.get_rank(), range(size), "gloo", limits.DEFAULT_TIMEOUT))
         except SetupError as error:

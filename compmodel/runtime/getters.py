@@ -6,10 +6,11 @@ import sys
 import torch
 
 from compmodel.errors import SetupError
-from compmodel.runtime import detection, inheritance, registry
+from compmodel.runtime import default_group, detection, inheritance, registry
 from compmodel.runtime.session import active
 from compmodel.topology import Topology
-from compmodel.torch_private import never_compiled
+from compmodel.torch_private import backend_obstacle, never_compiled
+from compmodel.transport import features
 
 
 def topology() -> Topology:
@@ -93,6 +94,14 @@ def get_transport() -> str:
     return session.world.transport if session else "not chosen yet (the first collective chooses)"
 
 
+def missing_features() -> dict[str, str]:
+    """What cannot work in this process, each with the reason."""
+    session = active()
+    obstacles = {'the torch backend "compmodel"': backend_obstacle(), "torch's default group": default_group.obstacle()}
+    missing = {feature: reason for feature, reason in obstacles.items() if reason} | features.missing()
+    return missing | (session.model.missing_features() if session else {})
+
+
 def configuration() -> dict[str, str]:
     """What `show_config` prints."""
     session = active()
@@ -104,12 +113,13 @@ def configuration() -> dict[str, str]:
     except SetupError:
         own_device = "not known yet"
     choices = {"launcher": launch.launcher, "backend": f"{name} ({reason})", "transport": get_transport()}
-    return {**choices, "device": own_device, "hostname": hostname(), **place}
+    missing = "; ".join(f"{feature} ({why})" for feature, why in missing_features().items()) or "nothing"
+    return {**choices, "device": own_device, "hostname": hostname(), **place, "missing": missing}
 
 
 @never_compiled
 def show_config() -> None:
-    """Print the launcher, the backend and the transport, why they were chosen, and this rank's place."""
+    """Print the launcher, backend and transport, why they were chosen, this rank's place, and what is missing."""
     # One write, so that the ranks' reports do not interleave.
     sys.stdout.write("".join(f"{name}: {value}\n" for name, value in configuration().items()))
     sys.stdout.flush()

@@ -315,6 +315,20 @@ def test_it_serves_half_of_a_group_and_a_monitored_barrier_names_who_is_late(pai
 
 
 @pytest.mark.parametrize("trio", ["shm"], indirect=True)
+def test_ddp_is_finalized_by_hand(trio):
+    def check():
+        group, alone = dist.new_group(backend="compmodel"), mlp()
+        model = torch.nn.parallel.DistributedDataParallel(mlp(), process_group=group)
+        model.require_manual_backward_finalization = True
+        model(noise(6, 4)[cm.get_rank() :: 3]).mean().backward()
+        model.finalize_backward()
+        gradients = [parameter.grad for parameter in model.parameters()]
+        torch.testing.assert_close(gradients, torch.autograd.grad(alone(noise(6, 4)).mean(), alone.parameters()))
+
+    trio.run(check)
+
+
+@pytest.mark.parametrize("trio", ["shm"], indirect=True)
 def test_a_group_is_split(trio):
     def check():
         parent = dist.new_group(backend="compmodel")

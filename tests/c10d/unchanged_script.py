@@ -43,7 +43,7 @@ def with_torch():
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     dist.init_process_group("gloo")
-    assert dist.get_backend() == "gloo" and type(dist.new_group()) is type(dist.group.WORLD)
+    assert dist.get_backend() == "gloo" and type(dist.get_backend_impl(dist.new_group())) is type(dist.get_backend_impl())
     dist.monitored_barrier()
     mesh, results = init_device_mesh("cpu", (2,)), {}
     results["ddp"] = numbers(trained(nn.parallel.DistributedDataParallel(network())))
@@ -119,7 +119,7 @@ def with_trainer():
 if __name__ == "__main__":
     computed = globals()[f"with_{PROGRAM}"]()
     dist.barrier()
-    kind = type(dist.group.WORLD).__name__
+    kind = type(dist.get_backend_impl()).__name__
     if RANK == 0:
         print("\nresult", json.dumps([kind, computed]), flush=True)
     dist.destroy_process_group()
