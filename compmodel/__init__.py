@@ -54,8 +54,9 @@ from compmodel.topology import Launch, Topology
 from compmodel.training.control.one_rank import one_rank_first, one_rank_only
 from compmodel.training.control.stop import StopSignal
 from compmodel.training.data import Loader, auto_dataloader, shard
-from compmodel.training.gradients import auto_model, auto_optim, loss_weight, no_sync
+from compmodel.training.gradients import accumulate, auto_model, auto_optim, loss_weight, no_sync
 from compmodel.training.modules import unwrap
+from compmodel.training.randomness import seed
 from compmodel.training.state import broadcast_optimizer_state, broadcast_parameters
 from compmodel.wire.guard import allow, allow_pickle
 
@@ -85,6 +86,7 @@ __all__ = [
     "Topology",
     "UnsupportedValueError",
     "UsageError",
+    "accumulate",
     "all_gather",
     "all_gather_cat",
     "all_reduce",
@@ -125,6 +127,7 @@ __all__ = [
     "reduce_scatter",
     "register_backend",
     "scatter",
+    "seed",
     "send",
     "shard",
     "show_config",
