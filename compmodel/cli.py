@@ -2,8 +2,10 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 from compmodel import doctor, script, status
+from compmodel.checkpoints import command as listing
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,6 +23,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = commands.add_parser("status", description=status.__doc__, help="show where the ranks of live jobs are")
     command.add_argument("--json", action="store_true", help="print JSON, for scripts")
     command.set_defaults(run=lambda options: status.status(options.json))
+
+    command = commands.add_parser("checkpoints", description=listing.__doc__, help="list and verify checkpoints")
+    command.add_argument("folder", type=Path, help="a State's folder, or one checkpoint in it")
+    command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    command.set_defaults(run=lambda options: listing.checkpoints(options.folder, options.json))
 
     command = commands.add_parser("run", description=script.__doc__, help="run a script with compmodel in gloo's place")
     command.add_argument("-m", "--module", action="store_true", help="the program is a module's name")

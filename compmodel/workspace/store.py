@@ -1,21 +1,23 @@
-"""The workspace: cells by name, and the three ways to take or replace its whole state."""
+"""The workspace: cells by name, and its whole state with that of the objects that it tracks."""
 
 import contextlib
 import difflib
 import itertools
 import threading
 import weakref
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
-from typing import Any, Protocol, TypedDict
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import numpy as np
 import torch
 
 from compmodel import api
 from compmodel.api import GroupLike, ranks_of
+from compmodel.checkpoints.capture import Members, keep_locally
+from compmodel.checkpoints.members import Composite, is_stateful, load_state, state_of
 from compmodel.reporting import call_site, name_type
 from compmodel.runtime.getters import get_rank
-from compmodel.wire.copies import snapshot
 from compmodel.workspace.cells import Cell, Reference
 from compmodel.workspace.scopes import scoped, setting
 
@@ -30,16 +32,22 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
-class _State(TypedDict):
+class _Contents(TypedDict):
     values: dict[str, torch.Tensor]
     named: list[str]
     unnamed: dict[str, str | None]
     unnamed_count: int
     aliases: dict[str, str]
-    tracked: dict[str, Any]
 
 
-class Workspace:
+class _Cells(NamedTuple):
+    """A workspace without what it tracks, as one more object with a state."""
+
+    state_dict: Callable[[], _Contents]
+    load_state_dict: Callable[[_Contents], None]
+
+
+class Workspace(Composite):
     """Named state that ranks keep in step. A target is a handle, its `id`, or an alias.
 
     Only `sync` communicates. The value of a handle that has neither name nor alias is freed with the handle.
@@ -52,7 +60,8 @@ class Workspace:
         self._loaded: list[Cell] = []
         """Keeps unnamed values that came without a handle, until the next load."""
         self._tracked: dict[str, Stateful] = {}
-        self._committed: _State | None = None
+        self._committed: tuple[list[str], Callable[[Members], None]] | None = None
+        """What was tracked at the last commit, and the function that restores it."""
         self._unnamed_count = 0
 
     def __repr__(self) -> str:
@@ -106,7 +115,7 @@ class Workspace:
 
     def track(self, name: str, stateful: Stateful) -> None:
         """Include a module, optimizer or scheduler in `sync`, `commit` and `restore`, by its `state_dict`."""
-        if not (hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict")):
+        if not is_stateful(stateful):
             raise TypeError(
                 f"{name_type(type(stateful))} lacks state_dict or load_state_dict. For a tensor, use EagerTensor."
             )
@@ -119,22 +128,43 @@ class Workspace:
         """
         first = ranks_of(group)[0]
         is_source = get_rank() == (first if src is None else src)
-        state = api.broadcast(self._state() if is_source else None, src, group=group, tag="sync", timeout=timeout)
+        state = api.broadcast(self.state_dict() if is_source else None, src, group=group, tag="sync", timeout=timeout)
         if not is_source:
-            self._load(state, "the source's workspace", "Track the same objects on every rank.")
+            self._check_tracked(state["tracked"], "the source's workspace", "Track the same objects on every rank.")
+            self.load_state_dict(state)
 
     def commit(self) -> None:
-        """Keep a copy of this rank's state in memory, on the devices that it is on, in place of the last one."""
-        with torch.no_grad():
-            self._committed = snapshot(self._state())
+        """Keep a copy of this rank's state in the host's memory, in place of the last one."""
+        self._committed = list(self._tracked), keep_locally(self._as_members())
 
     def restore(self) -> None:
         """Return to the last commit, which stays for another time. Values that it lacks are reset."""
         if self._committed is None:
             raise RuntimeError("there is nothing to restore. Call commit() first.")
-        # A copy, because an optimizer goes on to write into the tensors that it is loaded with.
-        with torch.no_grad():
-            self._load(snapshot(self._committed), "the commit", "Commit again after track().")
+        tracked, restore = self._committed
+        self._check_tracked(tracked, "the commit", "Commit again after track().")
+        restore(self._as_members())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Its values and aliases, and the states of the tracked objects. Nothing is copied."""
+        return {"cells": self._contents(), "tracked": {name: state_of(one) for name, one in self._tracked.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over a state, and perhaps its tensors. Values that it lacks are reset."""
+        self._check_tracked(state["tracked"], "the state", "Track the same objects before loading it.")
+        self._load(state["cells"])
+        for name, stateful in self._tracked.items():
+            load_state(stateful, state["tracked"][name])
+
+    def _members(self) -> dict[str, Any]:
+        return {"cells": _Cells(self._contents, self._load), "tracked": self._tracked}
+
+    def _as_members(self) -> Members:
+        return Members({"workspace": self}, False, ranks_of(None))
+
+    def _check_tracked(self, names: Collection[str], origin: str, remedy: str) -> None:
+        if set(names) != set(self._tracked):
+            raise ValueError(f"{origin} tracks {sorted(names)}, but this one tracks {sorted(self._tracked)}. {remedy}")
 
     def _claim(self, name: str | None) -> Cell:
         """The cell for a new handle. It may hold a value that was fed or synced first, but is never another handle's.
@@ -175,22 +205,17 @@ class Workspace:
     def _values(self) -> dict[str, torch.Tensor]:
         return {key: cell.value.detach() for key, cell in list(self._cells.items()) if cell.value is not None}
 
-    def _state(self) -> _State:
+    def _contents(self) -> _Contents:
         return {
             "values": self._values(),
             "named": list(self._named),
             "unnamed": {key: cell.claimed_at for key, cell in list(self._cells.items()) if key not in self._named},
             "unnamed_count": self._unnamed_count,
             "aliases": {alias: cell.id for alias, cell in self._aliases.items()},
-            "tracked": {name: stateful.state_dict() for name, stateful in self._tracked.items()},
         }
 
-    def _load(self, state: _State, origin: str, remedy: str) -> None:
-        """Take over a state that nothing else refers to."""
-        if state["tracked"].keys() != self._tracked.keys():
-            raise ValueError(
-                f"{origin} tracks {sorted(state['tracked'])}, but this one tracks {sorted(self._tracked)}. {remedy}"
-            )
+    def _load(self, state: _Contents) -> None:
+        """Take over contents that nothing else refers to. If they do not fit, nothing is changed."""
         ids = [*state["values"], *state["named"], *state["aliases"].values()]
         cells = {key: self._cells.get(key) or Cell(key) for key in ids}
         for key, tensor in state["values"].items():
@@ -198,8 +223,6 @@ class Workspace:
         if state["unnamed_count"] != self._unnamed_count:
             self._check_pairing(state["unnamed"])
 
-        for name, stateful in self._tracked.items():
-            stateful.load_state_dict(state["tracked"][name])
         self._cells.update(cells)
         for key, cell in list(self._cells.items()):
             if key in state["values"]:

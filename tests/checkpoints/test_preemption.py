@@ -1,0 +1,40 @@
+"""Real launchers end real jobs, and no step is lost."""
+
+import signal
+
+import pytest
+from cluster import two_nodes
+from runs import PREEMPTED, check_no_step_is_lost
+from support import run, started, torchrun, write_script
+
+pytestmark = pytest.mark.slow
+
+
+def test_sigterm_to_torchrun_and_a_killed_rank(tmp_path):
+    script, folder = write_script(tmp_path, PREEMPTED), tmp_path / "run"
+    with started([*torchrun(2), script, folder, "wait"]) as job:
+        lines = []
+        while "waiting" not in "".join(lines[-1:]):
+            lines.append(job.stdout.readline())
+            assert lines[-1], "".join(lines)
+        job.send_signal(signal.SIGTERM)
+        output = "".join(lines) + job.communicate(timeout=120)[0]
+    restarted = run([*torchrun(2, "--max-restarts=1"), script, folder, "kill"])
+    assert restarted.count("resumed from") == 2
+    check_no_step_is_lost(output + restarted)
+
+
+def test_hosts_with_folders_of_their_own(tmp_path):
+    """Rank 0 dies and its host's disk is lost. The other host has saved the copy that it kept."""
+    source = PREEMPTED.replace(
+        "sys.argv[1:]", f"f'{tmp_path}/{{os.environ['RUN']}}{{cm.hostname()}}', os.environ['FAULT']"
+    )
+    script, outputs = write_script(tmp_path, source), []
+    with two_nodes(tmp_path) as cluster:
+        for fault in ("kill", ""):
+            agents = cluster.torchrun(script, (1, 1), env={"GLOO_SOCKET_IFNAME": "", "RUN": "on-", "FAULT": fault})
+            outputs += [agent.communicate(timeout=180)[0] for agent in agents]
+            if fault:
+                (tmp_path / "on-node0").rename(tmp_path / "lost")
+    assert [agent.returncode for agent in agents] == [0, 0], outputs
+    check_no_step_is_lost("".join(outputs))
