@@ -13,7 +13,7 @@ from training.helpers import assert_same_state, mlp, noise, on_gloo, restart_wit
 
 import compmodel as cm
 
-pytest.importorskip("ignite")
+pytest.importorskip("ignite", reason="Ignite is not installed. It has no release for Python 3.15.")
 
 import ignite.distributed as idist
 from ignite import metrics

@@ -139,7 +139,7 @@ class Backend(dist.BackendBase):
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:
         """Every barrier names all the ranks that are late."""
-        opts.asyncOp = False
+        opts.asyncOp, opts.timeout = False, opts.timeout or timedelta(milliseconds=1)
         self.barrier(opts)
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
