@@ -22,7 +22,7 @@ if hasattr(torch, "foreach"):
     )
 else:
     _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
-    _copy_each, _norm_each = torch._foreach_copy_, torch._foreach_norm  # type: ignore[assignment]
+    _copy_each, _norm_each = torch._foreach_copy_, torch._foreach_norm
 
 # Autograd
 
@@ -45,6 +45,13 @@ def queue_callback(callback: Callable[[], None]) -> None:
 def will_execute(node: Any) -> bool:
     """Whether a node is part of the backward pass that is running."""
     return bool(torch._C._will_engine_execute_node(node))
+
+
+# Every call asks these two, so they are no Python functions.
+dual_level: Callable[[], int] = functools.partial(getattr, torch.autograd.forward_ad, "_current_level")
+"""Negative outside forward-mode differentiation."""
+is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
+"""Whether this is inside one of `torch.func`'s transforms."""
 
 
 def function_of(node: Any) -> Any:

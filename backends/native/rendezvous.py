@@ -154,7 +154,7 @@ def _connect(address: str, rank: int, timeout: timedelta) -> dist.Store:
     agents_host, agents_port = (os.environ.get(name, "").strip() for name in ("MASTER_ADDR", "MASTER_PORT"))
     is_agents_port = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and agents_port == str(url.port)
     # `multi_tenant` lets the program's own `init_process_group` use the same port.
-    options = {"timeout": timeout, "wait_for_workers": False, "multi_tenant": True}
+    options: Any = {"timeout": timeout, "wait_for_workers": False, "multi_tenant": True}
     open_store = functools.partial(dist.TCPStore, url.hostname, url.port, **options)
     if rank == 0 and not (is_agents_port and url.hostname == agents_host.strip("[]").lower()):
         try:

@@ -179,7 +179,9 @@ class Backend(dist.BackendBase):
     def _get_sequence_number_for_group(self) -> int:
         return int(self.members.comm.call_count) if self.members.comm else 0
 
-    def _start(self, operation: Operation, arguments: tuple[Any, ...], value: Any, outputs: Any, opts: Any) -> Any:
+    def _start(
+        self, operation: Operation, arguments: tuple[Any, ...], value: Any, outputs: Any, opts: Any
+    ) -> Work | None:
         timeout = opts.timeout
         timeout = timeout if timeout and timeout.days >= 0 else None  # It is negative unless it has been set.
         line = self._activity.record(operation.name)
@@ -189,7 +191,8 @@ class Backend(dist.BackendBase):
         if operation is reduce.ALL_REDUCE:
             job = functools.partial(_copy_result, job, outputs[0])
         if not opts.asyncOp:
-            return self._queue.call(job)
+            self._queue.call(job)
+            return None
         if self._queue.is_current_thread():  # In a future's callback, as in PowerSGD. All ranks are at the same point.
             job()
             return completed(outputs)

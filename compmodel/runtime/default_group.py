@@ -94,7 +94,7 @@ def _start_beside(world: Group) -> ComputationModel | None:
 
     def on_all_ranks(step: Callable[[], Any]) -> list[Any]:
         try:
-            outcome = step(), None
+            outcome: tuple[Any, str | None] = step(), None
         except (OSError, RuntimeError) as error:
             outcome = None, f"on rank {place.rank}, {str(error).partition('\n')[0]}"
         results, errors = zip(*world.run(ALL_GATHER, ("torch's default group",), outcome), strict=True)
@@ -110,7 +110,11 @@ def _start_beside(world: Group) -> ComputationModel | None:
         if place.rank == 0:
             listener = socket.create_server((host, 0), backlog=place.world_size)
             port = listener.getsockname()[1]
-            options = {"timeout": _REACHING, "wait_for_workers": False, "master_listen_fd": listener.detach()}
+            options: dict[str, Any] = {
+                "timeout": _REACHING,
+                "wait_for_workers": False,
+                "master_listen_fd": listener.detach(),
+            }
             made["store"] = dist.TCPStore(host, port, is_master=True, **options)
         return made["store"].port if made else 0
 

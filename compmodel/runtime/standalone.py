@@ -80,7 +80,7 @@ def end_own(failure: str | None) -> None:
     """End the groups that the program has not made itself."""
     while _own:
         if torch_private.store_of(process_group := _own.pop()) is not None:
-            dist.get_backend_impl(process_group).members.end(failure)
+            dist.get_backend_impl(process_group).members.end(failure)  # type: ignore[attr-defined]
             dist.destroy_process_group(process_group)
     while _twins:
         _twins.popitem()[1].end(failure)
