@@ -4,6 +4,7 @@ Most names are looked up when they are used, so that the loss of one breaks only
 """
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,9 +28,8 @@ else:
 # Autograd
 
 
-def current_graph_task() -> int:
-    """A number for the backward pass that is running. A pass inside another has its own."""
-    return torch._C._current_graph_task_id()
+current_graph_task: Callable[[], int] = torch._C._current_graph_task_id
+"""A number for the backward pass that is running, or -1. A pass inside another has its own."""
 
 
 def current_node() -> Any:
@@ -69,9 +69,8 @@ def reinstall_hooks(tensor: torch.Tensor) -> None:
 # Tensors
 
 
-def version(tensor: torch.Tensor) -> int:
-    """A number that grows with each write into the tensor."""
-    return tensor._version
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+"""A number that grows with each write into the tensor."""
 
 
 def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -226,6 +225,15 @@ def never_compiled[Function: Callable[..., Any]](function: Function) -> Function
     return function
 
 
+def not_compiled_itself[Function: Callable[..., Any]](function: Function) -> Function:
+    """As `never_compiled`, but the functions that it calls are compiled."""
+    frames: Any = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
 def compiled_module(module: nn.Module) -> nn.Module | None:
     """The module that was given to `torch.compile`, if `module` is its result."""
     compiler = sys.modules.get("torch._dynamo.eval_frame")
@@ -252,6 +260,23 @@ def ddp_without_frozen_sync(module: Any, **options: Any) -> nn.Module:
         module._ddp_params_and_buffers_to_ignore = list(ignored)
     ddp.parameters_to_ignore = set(ignored)
     return ddp
+
+
+def inside_ddp_forward(ddp: Any) -> Any:
+    """A block in which `torch.compile` cuts its graphs at the DDP's bucket size, so that buckets can leave early."""
+    return ddp._inside_ddp_forward()
+
+
+def is_in_join(joinable: Any) -> bool:
+    """Whether it is a member of one of torch's `Join`s that is enabled."""
+    return bool(joinable._join_config.enable)
+
+
+def same_contents(module: nn.Module) -> nn.Module:
+    """A module that always has the parameters and the children of `module`, and does not keep that alive."""
+    other = nn.Module()
+    other._parameters, other._modules = module._parameters, module._modules
+    return other
 
 
 def is_fsdp1_parameter(parameter: torch.Tensor) -> bool:

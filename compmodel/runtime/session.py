@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -16,7 +17,7 @@ from torch.utils.data import get_worker_info
 from compmodel import limits
 from compmodel.collectives.group import IN_FORKED_PROCESS, Group
 from compmodel.collectives.signature import check_timeout
-from compmodel.errors import SetupError, UsageError
+from compmodel.errors import Error, SetupError, UsageError
 from compmodel.model import ComputationModel
 from compmodel.reporting import call_site
 from compmodel.runtime import default_group, detection, inheritance, registry, standalone
@@ -63,6 +64,8 @@ class _Current(threading.local):
 
 
 current = _Current()
+last_checks: list[Callable[[], None]] = []
+"""Run on a rank whose job ends with no error, before its groups do. What they raise fails the rank."""
 _sessions: set[Session] = set()
 _backends_started: set[type[ComputationModel]] = set()
 _starting = threading.Lock()
@@ -106,6 +109,19 @@ def finalize() -> None:
 
 def end(failure: str | None) -> None:
     """`finalize`, with the traceback that ends this rank, if one does."""
+    try:
+        if failure is None:
+            _run_last_checks()
+    finally:
+        _end(failure)
+
+
+def _run_last_checks() -> None:
+    for check in last_checks:
+        check()
+
+
+def _end(failure: str | None) -> None:
     standalone.end_own(failure)
     if session := current.session:
         holder = current if "session" in vars(current) else _Current
@@ -196,12 +212,22 @@ def _publish(session: Session) -> None:
 def _end_at_exit() -> None:
     # `atexit` is not told the exit code, but an uncaught exception leaves this trace.
     failure = describe_failure(None if hasattr(sys, "ps1") else getattr(sys, "last_exc", None))
+    has_failed_a_check = False
+    try:
+        if failure is None:
+            _run_last_checks()
+    except Error as error:
+        has_failed_a_check = True
+        traceback.print_exception(error, limit=0)
     for group in list(standalone.groups):
         group.end(failure)
     for session in list(_sessions):
         session.close(failure)
     for cls in _backends_started:
         cls.at_exit(failure is not None)
+    if has_failed_a_check:  # An exception here would leave the exit code at 0.
+        sys.stdout.flush()
+        os._exit(1)
 
 
 def _after_fork() -> None:
