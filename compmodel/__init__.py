@@ -19,6 +19,7 @@ from compmodel.api import (
     scatter,
     send,
 )
+from compmodel.checkpoints import CheckpointError, State, load_checkpoint
 from compmodel.collectives.group import Group
 from compmodel.errors import (
     CollectiveTimeout,
@@ -69,6 +70,7 @@ if torch.distributed.is_available():
 __version__ = "0.2.0"
 
 __all__ = [
+    "CheckpointError",
     "CollectiveTimeout",
     "ComputationModel",
     "DeadlockError",
@@ -81,6 +83,7 @@ __all__ = [
     "Parallel",
     "PeerError",
     "SetupError",
+    "State",
     "Stats",
     "StopSignal",
     "Topology",
@@ -115,6 +118,7 @@ __all__ = [
     "get_world_size",
     "hostname",
     "initialize",
+    "load_checkpoint",
     "loss_weight",
     "map",
     "new_group",

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from compmodel.collectives.deferred import Deferred
 from compmodel.transport.health.activity import Activity
 
 _NAP_SECONDS = 1e-3
@@ -26,7 +27,8 @@ class CallFuture(Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         self._attend(timeout)
-        return super().result(timeout)
+        result = super().result(timeout)
+        return result.get() if type(result) is Deferred else result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._attend(timeout)
