@@ -45,7 +45,7 @@ class Members:
 
     def capture(self) -> "Capture":
         """Their state as it is now."""
-        return without_gc(Capture, self)
+        return Capture(self)
 
     def load(
         self, nodes: Mapping[str, Any], parts: Sequence[Part], named: Mapping[str, Any], keys: Mapping[str, str] = {}
@@ -140,8 +140,8 @@ class Drafter:
         """The part with these values and the encoder's tensors."""
         table = self._tables.get(kind)
         if table is None or not table.fits(encoder.tensors, encoder.places):
-            table = self._tables[kind] = without_gc(Table, encoder.tensors, encoder.places)
-        return Draft(values, encoder.tensors, table)
+            table = self._tables[kind] = Table(encoder.tensors, encoder.places)
+        return Draft(values, encoder.tensors, table, encoder.addresses)
 
     def replicated(self, capture: Capture) -> Draft:
         """What all ranks have."""

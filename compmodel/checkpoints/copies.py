@@ -95,7 +95,7 @@ class Keeper:
                 drafts.replicated.text = broadcast(drafts.replicated.text, group=group, tag=tag)
                 break
             self._differing |= differing
-        drafts.replicated.tensors.update(reports[0].buffers)
+        drafts.replicated.replace(reports[0].buffers)
 
         holders: dict[bytes, list[int]] = {}
         for member, report in enumerate(reports):

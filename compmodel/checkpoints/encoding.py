@@ -6,7 +6,9 @@ import math
 import struct
 import types
 import zoneinfo
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate, chain, pairwise
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -25,8 +27,14 @@ from compmodel.wire import guard
 from compmodel.wire.buffers.memory import NULL_PAGES, address_of, check_not_freed, memory_order
 
 _TEXTS = frozenset({str, bool, type(None)})
-_LONG_INTEGER = 1 << 64
+_TENSORS = frozenset({torch.Tensor, Parameter})
 _STRIDED = torch.strided
+_TRAITS = attrgetter("__class__", "requires_grad", "is_cpu", "layout", "is_quantized", "is_nested")
+_ORDINARY = {(torch.Tensor, False, True, _STRIDED, False, False)}
+_ORDINARY_IN_MODULE = _ORDINARY | {(Parameter, learns, True, _STRIDED, False, False) for learns in (False, True)}
+MANY = 32
+"""From this many entries on, a dict's tensors are looked at together, which is quicker."""
+_LONG_INTEGER = 1 << 64
 _NEW = vars(copyreg)["__newobj__"]
 
 
@@ -38,6 +46,8 @@ class Encoder:
 
     def __init__(self, is_stored: bool, shards: "Encoder | None" = None, ranks: Sequence[int] = ()) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
+        self.addresses: dict[str, int] = {}
+        """Of those that are known to be rows of numbers on the host."""
         self.places: dict[str, Place] = {}
         self.spread: dict[str, list[Any]] = {}
         """Of an encoder of shards: the entries that this rank has of each `Spread`."""
@@ -62,24 +72,19 @@ class Encoder:
 
     def _encode(self, value: Any, path: str) -> Any:
         kind = type(value)
+        if kind is dict:
+            return self._earlier(value) or {"dict": self._entries(value, path)}
         if kind in _TEXTS:
             return value
         if kind is int:
             return value if -_LONG_INTEGER < value < _LONG_INTEGER else {"int": hex(value)}
         if kind is float:
             return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
-        try:
-            if kind is torch.Tensor or kind is Parameter:
-                return self._tensor(value, path)
-            if kind is dict:
-                return self._earlier(value) or {"dict": self._entries(value, path)}
-            if kind is list:
-                return self._earlier(value) or self._items(value, path)
-            return self._other(value, path)
-        except (UnsupportedValueError, RecursionError, MemoryError):
-            raise
-        except Exception as error:
-            raise UnsupportedValueError(f"cannot store {path}, a {name_type(kind)}: {error}") from error
+        if kind in _TENSORS:
+            return self._tensor(value, path)
+        if kind is list:
+            return self._earlier(value) or self._items(value, path)
+        return _explained(self._other, value, path)
 
     def _earlier(self, value: Any) -> Any:
         """Lists, dicts and objects are numbered as they are met. The entry also keeps an id from being used again."""
@@ -89,19 +94,48 @@ class Encoder:
         return None
 
     def _items(self, items: Collection[Any], path: str) -> list[Any]:
-        kinds = set(map(type, items))
-        if (
-            kinds <= _TEXTS
-            or (kinds == {int} and min(items) > -_LONG_INTEGER and max(items) < _LONG_INTEGER)
-            or (kinds == {float} and all(map(math.isfinite, items)))
-        ):
+        if _are_own_nodes(items):
             return list(items)
         return [self._encode(item, f"{path}.{index}") for index, item in enumerate(items)]
 
     def _entries(self, mapping: dict[Any, Any], path: str) -> list[Any]:
-        keys, encode = self._items(mapping, path), self._encode
-        labels = (key if type(key) in (str, int) else index for index, key in enumerate(mapping))
-        return [keys, [encode(item, f"{path}.{label}") for label, item in zip(labels, mapping.values(), strict=True)]]
+        keys = labels = list(mapping)
+        if not _TEXTS.issuperset(map(type, keys)):
+            labels = [key if type(key) in (str, int) else index for index, key in enumerate(keys)]
+            keys = self._items(keys, path)
+        paths, items = [f"{path}.{label}" for label in labels], list(mapping.values())
+        return [keys, (len(items) >= MANY and self._in_bulk(items, paths)) or list(map(self._encode, items, paths))]
+
+    def _in_bulk(self, items: list[Any], paths: list[str]) -> list[Any] | None:
+        """The nodes of ordinary tensors, or of flat dicts, as modules and optimizers have thousands. Or `None`."""
+        if set(map(type, items)) != {dict}:
+            return self._tensors_in_bulk(items, paths)
+        identities, inner = list(map(id, items)), list(chain.from_iterable(map(dict.values, items)))
+        are_new = len(set(identities)) == len(items) and self._seen.keys().isdisjoint(identities)
+        if not are_new or set(map(type, chain.from_iterable(items))) != {str}:
+            return None
+        names = (f"{path}.{key}" for path, item in zip(paths, items, strict=True) for key in item)
+        if (nodes := inner if _are_own_nodes(inner) else self._tensors_in_bulk(inner, list(names))) is None:
+            return None
+        self._seen.update(zip(identities, enumerate(items, len(self._seen)), strict=True))
+        edges = pairwise(accumulate(map(len, items), initial=0))
+        return [{"dict": [list(item), nodes[start:stop]]} for item, (start, stop) in zip(items, edges, strict=True)]
+
+    def _tensors_in_bulk(self, tensors: list[Any], paths: list[str]) -> list[Any] | None:
+        if not (addresses := _ordinary_addresses(tensors, self._in_module)):
+            return None
+        first_at, named = dict(zip(addresses, paths, strict=True)), dict(zip(paths, tensors, strict=True))
+        is_taken = self._first_at.keys() & first_at.keys() or any(map(named.__contains__, self.splits))
+        if (
+            is_taken
+            or not self.tensors.keys().isdisjoint(named.keys())
+            or not len(first_at) == len(named) == len(paths)
+        ):
+            return None
+        self._first_at |= first_at
+        self.tensors |= named
+        self.addresses.update(zip(paths, addresses, strict=True))
+        return [{"tensor": path} for path in paths]
 
     def _other(self, value: Any, path: str) -> Any:
         kind = type(value)
@@ -184,17 +218,13 @@ class Encoder:
 
     def _tensor(self, tensor: torch.Tensor, path: str, attributes: Any = None) -> dict[str, Any]:
         if tensor.layout is not _STRIDED or tensor.is_quantized or tensor.is_nested:
-            return self._sparse(tensor, path)
+            return _explained(self._sparse, tensor, path)
         is_cpu = tensor.is_cpu
         if (address := tensor.data_ptr() if is_cpu else address_of(tensor)) < NULL_PAGES:
-            if tensor.is_meta:
-                raise ValueError("it is on the meta device. Give it memory first, as to_empty() does")
-            check_not_freed(tensor)
-        name = self._first_at.get(address)
+            _explained(_check_has_data, tensor, path)
+        name = self._first_at.get(address) if address else None
         if name is None or not _is_same_view(self.tensors[name], tensor):
-            name = self.add(path, tensor)
-            if address and tensor.numel():
-                self._first_at[address] = name
+            name = self._first_at[address] = self.add(path, tensor)
         if self._in_module and type(tensor) is Parameter:  # The module has it already, and only copies into it.
             return {"tensor": name}
         node: dict[str, Any] = {"tensor": name}
@@ -259,6 +289,45 @@ class Encoder:
         return name
 
 
+def _are_own_nodes(items: Collection[Any]) -> bool:
+    """Whether JSON takes all these values as they are."""
+    kinds = set(map(type, items))
+    return (
+        kinds <= _TEXTS
+        or (kinds == {int} and min(items) > -_LONG_INTEGER and max(items) < _LONG_INTEGER)
+        or (kinds == {float} and all(map(math.isfinite, items)))
+    )
+
+
+def _ordinary_addresses(tensors: list[Any], in_module: bool) -> list[int] | None:
+    """Where the tensors lie, if each is rows of numbers on the host, and its node is only its name."""
+    if not _TENSORS.issuperset(map(type, tensors)) or (not in_module and any(map(vars, tensors))):
+        return None
+    if not (_ORDINARY_IN_MODULE if in_module else _ORDINARY).issuperset(map(_TRAITS, tensors)):
+        return None
+    methods = torch.Tensor
+    if not all(map(methods.is_contiguous, tensors)) or any(map(methods.is_neg, tensors)):
+        return None
+    addresses = list(map(methods.data_ptr, tensors))
+    return addresses if min(addresses) >= NULL_PAGES and not any(map(methods.is_conj, tensors)) else None
+
+
+def _explained[Node](encode: Callable[[Any, str], Node], value: Any, path: str) -> Node:
+    try:
+        return encode(value, path)
+    except (UnsupportedValueError, RecursionError, MemoryError):
+        raise
+    except Exception as error:
+        raise UnsupportedValueError(f"cannot store {path}, a {name_type(type(value))}: {error}") from error
+
+
+def _check_has_data(tensor: torch.Tensor, path: str) -> None:
+    if tensor.is_meta:
+        raise ValueError("it is on the meta device. Give it memory first, as to_empty() does")
+    check_not_freed(tensor)
+
+
 def _is_same_view(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Of two tensors at one address."""
     first, second = ((t.device, t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg()) for t in (one, other))
-    return first == second
+    return first == second and one.numel() > 0

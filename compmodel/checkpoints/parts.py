@@ -6,15 +6,17 @@ A kept copy holds these very bytes, so saving one is a plain write, and memory a
 import bisect
 import json
 import math
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 import xxhash
 
 from compmodel.checkpoints.errors import Damaged
-from compmodel.wire.buffers.memory import CPU, blocks, bytes_of, tensor_over
+from compmodel.wire.buffers.memory import CPU, blocks, bytes_at, bytes_of, tensor_over
 
 _CODES = {
     torch.bool: "BOOL", torch.uint8: "U8", torch.uint16: "U16", torch.uint32: "U32", torch.uint64: "U64",
@@ -25,6 +27,7 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 # Where torch.distributed.checkpoint looks for the places of shards in safetensors files.
 _PLACES = "DCP_SHARDING_INFO"
+_MEMORY = bytes_at(1, sys.maxsize - 1)
 _LENGTH_BYTES, ALIGNMENT = 8, 64
 
 
@@ -60,7 +63,7 @@ class Table:
         self._signature = _signature(tensors, places)
         # Wider dtypes first, which aligns them all with no gaps.
         self.names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
-        self.edges = [0]
+        self.sizes, self.edges = [tensors[name].nbytes for name in self.names], [0]
         entries, self.dtypes, self.places = {}, {}, {}
         for name in self.names:
             tensor, start = tensors[name], self.edges[-1]
@@ -81,19 +84,30 @@ class Table:
 
 
 def _signature(tensors: Mapping[str, torch.Tensor], places: Mapping[str, Place]) -> list[Any]:
-    found = tensors.values()
-    return [list(tensors), [tensor.dtype for tensor in found], [tensor.shape for tensor in found], places]
+    return [list(tensors), list(map(attrgetter("dtype", "shape"), tensors.values())), places]
 
 
 class Draft:
     """A part that is about to be written. Its tensors are still the program's."""
 
-    def __init__(self, values: Any, tensors: dict[str, torch.Tensor], table: Table) -> None:
-        self.values, self.tensors, self.table = values, tensors, table
+    def __init__(
+        self, values: Any, tensors: dict[str, torch.Tensor], table: Table, addresses: Mapping[str, int] = {}
+    ) -> None:
+        self.tensors, self.table = tensors, table
         self.text = dump_json(values)
+        self._spans = [
+            _MEMORY[start - 1 : start - 1 + size] if (start := addresses.get(name)) else bytes_of(tensors[name])
+            for name, size in zip(table.names, table.sizes, strict=True)
+        ]
 
-    def _header(self, label: str) -> bytes:
-        """The label names the tensor that holds the values. Readers that join files want it to differ in each."""
+    def replace(self, others: Mapping[str, torch.Tensor]) -> None:
+        """Take other tensors of the same dtypes and shapes."""
+        for index, name in enumerate(self.table.names if others else ()):
+            if name in others:
+                self.tensors[name], self._spans[index] = others[name], bytes_of(others[name])
+
+    def _header(self, label: str) -> list[bytes]:
+        """In pieces. The label names the tensor of values, which readers that join files want to differ in each."""
         table, key = self.table, f"<{label}>"
         start, size = table.edges[-1], len(self.text)
         metadata = {"format": "pt", "values": key}
@@ -102,33 +116,39 @@ class Draft:
         if table.places:
             metadata[_PLACES] = json.dumps(table.places | {key: {"saved_offsets": [0], "of": key}})
         rest = {"__metadata__": metadata, key: {"dtype": "U8", "shape": [size], "data_offsets": [start, start + size]}}
-        text = b"".join((dump_json(rest)[:-1], b"," * bool(table.text), table.text, b"}"))
-        text += b" " * (-(_LENGTH_BYTES + len(text)) % ALIGNMENT)
-        return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+        pieces = [dump_json(rest)[:-1], b"," * bool(table.text), table.text, b"}"]
+        pieces.append(b" " * (-(_LENGTH_BYTES + sum(map(len, pieces))) % ALIGNMENT))
+        return [sum(map(len, pieces)).to_bytes(_LENGTH_BYTES, "little"), *pieces]
 
     def size(self, label: str) -> int:
         """That of its image."""
-        return len(self._header(label)) + self.table.edges[-1] + len(self.text)
+        return sum(map(len, self._header(label))) + self.table.edges[-1] + len(self.text)
 
     def digest(self, skipped: Collection[str] = ()) -> bytes:
         """Equal for equal parts, leaving out the contents of the `skipped` tensors."""
-        hashed, tensors = xxhash.xxh3_128(self.table.digest + self.text), self.tensors
-        for name in self.table.names:
+        hashed = xxhash.xxh3_128(self.table.digest + self.text)
+        for name, span in zip(self.table.names, self._spans, strict=True):
             if name not in skipped:
-                feed(hashed, tensors[name])
+                feed(hashed, self.tensors[name]) if span is None else hashed.update(span)
         return hashed.digest()
 
     def write(self, label: str, image: memoryview, stripe: int = 0, stripes: int = 1) -> None:
         """Fill one of the `stripes` of the part's `image`. Ranks that hold equal parts do one each."""
-        names, edges, header = self.table.names, self.table.edges, self._header(label)
-        data = image[len(header) :]
+        names, edges, data = self.table.names, self.table.edges, image
+        for piece in self._header(label):
+            if stripe == 0:
+                data[: len(piece)] = piece
+            data = data[len(piece) :]
         if stripe == 0:
-            image[: len(header)], data[edges[-1] :] = header, self.text
+            data[edges[-1] :] = self.text
         first, last = (bisect.bisect_left(edges, edges[-1] * cut // stripes) for cut in (stripe, stripe + 1))
-        for name, start, stop in zip(names[first:last], edges[first:], edges[first + 1 :], strict=False):
-            if (span := bytes_of(tensor := self.tensors[name])) is not None:
+        for name, span, start, stop in zip(
+            names[first:last], self._spans[first:], edges[first:], edges[first + 1 :], strict=False
+        ):
+            if span is not None:
                 data[start:stop] = span
             elif stop > start:
+                tensor = self.tensors[name]
                 target, filled = tensor_over(data[start:stop], tensor.dtype), 0
                 for block in blocks(tensor.detach()):  # A device would first make all of a strided tensor contiguous.
                     target[filled : (filled := filled + block.numel())].view(block.shape).copy_(block)

@@ -27,6 +27,7 @@ from compmodel.errors import UsageError
 from compmodel.reporting import name_type
 from compmodel.torch_private import never_compiled
 from compmodel.training import randomness
+from compmodel.wire.garbage import without_gc
 
 # The run goes on for this many times as long as a copy took, before it makes the next.
 _WORK_PER_COPY = 60
@@ -225,7 +226,7 @@ class State:
         keeper, start = self._check_open(), time.monotonic()
         slot = keeper.free_slot([self._copy, self._writer and self._writer.copy])
         assert slot is not None
-        self._copy, self._is_saved = keeper.keep(slot, tag), False
+        self._copy, self._is_saved = without_gc(keeper.keep, slot, tag), False
         self._note_cost(start)
 
     def _note_cost(self, start: float) -> None:

@@ -25,6 +25,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import compmodel as cm
+from compmodel.checkpoints.capture import Drafter, Members
 from compmodel.collectives.fingerprint import labels_by_path
 from compmodel.workspace import EagerTensor, Workspace
 
@@ -115,6 +116,26 @@ def test_any_plain_value_is_restored(value):
     state["value"] = object
     state.restore()
     assert labels_by_path(state["value"]) == expected
+
+
+@pytest.mark.parametrize(
+    "odd", [None, *VALUES["views"], *VALUES["kinds of tensor"], *VALUES["sparse"], "tied", "twice"]
+)
+def test_many_tensors_are_encoded_together_as_they_are_one_by_one(monkeypatch, odd):
+    flat, nested = (
+        {str(n): torch.ones(2) for n in range(3)},
+        {n: {"a": torch.ones(1), "b": torch.ones(3)} for n in range(3)},
+    )
+    if isinstance(odd, torch.Tensor):
+        flat["1"] = nested[1]["a"] = odd
+    elif odd:
+        flat["2"], nested[2] = flat["0"], nested[0] if odd == "twice" else {"a": flat["1"]}
+    members, images = Members({"value": [flat, nested, nested[1]], "model": nn.BatchNorm1d(2)}, True, [0]), []
+    for many in (1, 100):
+        monkeypatch.setattr("compmodel.checkpoints.encoding.MANY", many)
+        images.append(Drafter().replicated(capture := members.capture()).image("values"))
+        assert ("model.weight" in capture.encoder.addresses) == (many == 1)
+    assert images[0] == images[1]
 
 
 def test_sharing_and_memory_order_are_kept(tmp_path):
