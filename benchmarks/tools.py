@@ -1,4 +1,4 @@
-"""Ragged batches against torch's own joins, and a function's 20 reductions against 20 calls. Run it on 2 ranks."""
+"""Ragged batches, a loader and a function of 20 reductions, each against torch's own way. Run it on 2 ranks."""
 
 import os
 
@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from timing import compare, show
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import compmodel as cm
 from compmodel import tensors, workspace
@@ -41,6 +42,16 @@ def ragged_batches():
         race(label, ours, theirs, "{:.2f}x".format)
 
 
+def loaders():
+    """Samples cost next to nothing here, so this shows what comparing the ranks' data and seeding each batch add."""
+    show("a pass without workers, us", "compmodel", "torch", "cost")
+    for steps in (1, 100):
+        size = 32 * cm.get_world_size()
+        dataset = TensorDataset(torch.arange(steps * size * 8).view(-1, 8))
+        ours, theirs = cm.auto_dataloader(dataset, size), DataLoader(Subset(dataset, cm.shard(range(len(dataset)))), 32)
+        race(f"{steps} batches of 32", lambda ours=ours: [*ours], lambda theirs=theirs: [*theirs], "{:.2f}x".format)
+
+
 def reductions():
     values = [torch.tensor(float(cm.get_rank() + index)) for index in range(REDUCTIONS)]
     inputs = [workspace.Placeholder(()) for _ in values]
@@ -68,6 +79,7 @@ def main():
         cm.initialize("gloo")
         if shared_memory == "1":
             ragged_batches()
+            loaders()
         reductions()
         cm.finalize()
 

@@ -7,13 +7,16 @@ import contextlib
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from compmodel import api
 from compmodel.collectives.group import Group
-from compmodel.errors import CollectiveTimeout, Error, PeerError, UnsupportedValueError
+from compmodel.errors import CollectiveTimeout, Error, MismatchError, PeerError, UnsupportedValueError
+from compmodel.reporting import name_ranks
 from compmodel.torch_private import never_compiled
+from compmodel.training.data.comparison import Comparison
+from compmodel.training.data.members import Members
 
 _TAG = "cm.map"
 # A function in plain Python keeps the interpreter lock for this long from the thread that hands out items.
@@ -26,17 +29,18 @@ def map[Item, Result](  # noqa: A001
     items: Iterable[Item],
     *,
     progress: bool = False,
+    check: bool = True,
     group: api.GroupLike = None,
     timeout: api.Timeout = None,
 ) -> list[Result]:
     """`[function(item) for item in items]` on every rank, with each item done once, by whichever rank is free.
 
-    It is a collective: all members pass the same items. If `function` raises, all raise `PeerError`, and the group
-    still works. `progress` shows one bar for the job. `timeout` is how long a rank waits for the others' last items.
+    It is a collective: all members pass the same items, which are compared unless `check=False`. If `function`
+    raises, all raise `PeerError`, and the group still works. `progress` shows one bar for the job. `timeout` is how
+    long a rank waits for the others' last items.
     """
     members = api.group_of(group, timeout)
-    indexed: Any = items if _is_indexed(items) else list(items)
-    _check_same(indexed, members, timeout)
+    indexed = _agree_on(items, members, check, timeout)
 
     results, failure, cause = {}, None, None
     schedule = _Schedule(members, len(indexed), progress)
@@ -67,17 +71,30 @@ def _is_indexed(items: Any) -> bool:
     return hasattr(items, "__getitem__") and hasattr(items, "__len__") and not hasattr(items, "keys")
 
 
-def _check_same(items: Sequence[Any], group: Group, timeout: api.Timeout) -> None:
-    """Other kinds of items, such as a dataset, may be costly to read, so only their number is compared."""
-    try:
-        api.assert_same(
-            {"items": items if type(items) in (list, tuple, range) else len(items)},
-            group=group,
-            tag=_TAG,
-            timeout=timeout,
+def _agree_on(items: Any, group: Group, check: bool, timeout: api.Timeout) -> Any:
+    """The items, in a form that can be indexed. If they are not the same on every rank, all raise."""
+    members, remedy = Members.of(group, timeout), "Pass the same items on every rank."
+
+    def prepare() -> tuple[int, bool]:
+        nonlocal items
+        if not (isinstance(items, Iterable) or hasattr(items, "__getitem__")):
+            raise TypeError(f"cm.map cannot iterate over items={items!r} on rank {group.global_rank}. {remedy}")
+        items = items if _is_indexed(items) else list(items)
+        return len(items), type(items) in (list, tuple, range)
+
+    counts, are_lists = zip(*members.gather(prepare, _TAG), strict=True)
+    if others := [rank for rank, count in zip(group.ranks, counts, strict=True) if count != counts[0]]:
+        raise MismatchError(
+            f"cm.map got {counts[0]} items on rank {group.ranks[0]}, but not on {name_ranks(others)}. {remedy}",
+            ranks=others,
         )
-    except UnsupportedValueError:
-        api.assert_same({"items": len(items)}, group=group, tag=_TAG, timeout=timeout)
+    if check and all(are_lists):
+        with contextlib.suppress(UnsupportedValueError):  # They are then compared as any others are.
+            api.assert_same({"items": items}, group=group, tag=_TAG, timeout=timeout)
+            return items
+    if check:
+        Comparison("items", remedy).run(items, range(counts[0]), members, {})
+    return items
 
 
 class _Schedule:

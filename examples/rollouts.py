@@ -53,7 +53,7 @@ def learn(policy, workers):
 def main():
     if cm.get_world_size() < 2:
         raise SystemExit("It takes a learner and a worker: torchrun --nproc-per-node 3 examples/rollouts.py")
-    torch.manual_seed(cm.get_rank())
+    cm.seed(0)
     policy = nn.Embedding.from_pretrained(torch.zeros(CELLS, 2), freeze=False)
     if cm.get_rank() == 0:
         learn(policy, range(1, cm.get_world_size()))

@@ -1,9 +1,13 @@
 """`cm.map`."""
 
+import collections
 import contextlib
+import functools
 import io
+import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from support import BACKEND
@@ -58,13 +62,50 @@ def test_an_exception_reaches_every_rank_and_the_group_goes_on(trio, bad):
     assert sum(trio.run(check)) < 250
 
 
+class Guarded:
+    def __init__(self, number):
+        self.lock, self.number = threading.Lock(), number
+
+
+def closure(number):
+    lock = threading.Lock()
+    return lambda: (lock, number)
+
+
 def test_items_that_differ_are_refused(pair):
+    kinds = {
+        "list": list,
+        "array": np.array,
+        "tensor": torch.tensor,
+        "dataset": lambda numbers: torch.utils.data.TensorDataset(torch.tensor(numbers)),
+        "deque": collections.deque,
+        "unsendable": lambda numbers: list(map(Guarded, numbers)),
+        "closures": lambda numbers: list(map(closure, numbers)),
+        "partials": lambda numbers: [functools.partial(print, threading.Lock(), number) for number in numbers],
+    }
+
     def check():
-        for items in (["a", "b"][:: 1 - 2 * cm.get_rank()], torch.arange(3 + cm.get_rank())):
-            with pytest.raises(cm.MismatchError, match="items"):
-                cm.map(str, items)
+        rank, numbers = cm.get_rank(), list(range(50))
+        for name, make in kinds.items():
+            for own in (numbers[:: 1 - 2 * rank], numbers[rank:]):
+                with pytest.raises(cm.MismatchError, match="items") as caught:
+                    cm.map(lambda item: 1, make(own))
+                assert caught.value.ranks == (1,) or name == "list"
+            assert cm.map(lambda item: 1, make(numbers)) == [1] * 50, name
+        assert cm.map(len, [f"/disk{rank}/a"], check=False) == [8]
 
     pair.run(check)
+
+
+def test_items_that_one_rank_cannot_read_are_an_error_on_all(pair):
+    def check():
+        with pytest.raises(TypeError, match="items=None on rank 1. Pass the same items"):
+            cm.map(str, None if cm.get_rank() else [1, 2])
+        with pytest.raises(ZeroDivisionError):
+            cm.map(str, (1 / cm.get_rank() for _ in range(2)))
+        return cm.map(str, [1, 2])
+
+    assert pair.run(check) == [["1", "2"]] * 2
 
 
 @pytest.mark.skipif(BACKEND == "xla", reason="its ranks share one standard error")

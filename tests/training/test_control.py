@@ -52,9 +52,26 @@ def test_the_others_get_the_traceback_of_the_rank_that_they_wait_for(trio):
             with pytest.raises(cm.PeerError if cm.get_rank() else FileNotFoundError, match="no such data") as caught:
                 attempt()
             assert not cm.get_rank() or ("rank 0 raised" in str(caught.value) and "in download" in str(caught.value))
+            assert not cm.get_rank() or caught.value.ranks == (0,)
         return cm.all_reduce(1)
 
     assert trio.run(check) == [3] * 3
+
+
+def test_the_others_wait_for_one_rank_only_as_long_as_its_timeout(pair, tmp_path):
+    def check():
+        @cm.one_rank_only(timeout=0.2)
+        def save():
+            while not (tmp_path / "gave up").exists():
+                time.sleep(0.01)
+            raise KeyError
+
+        with pytest.raises(cm.CollectiveTimeout if cm.get_rank() else KeyError) as caught:
+            save()
+        (tmp_path / "gave up").touch()
+        return getattr(caught.value, "ranks", None)
+
+    assert pair.run(check, timeout=30) == [None, (0,)]
 
 
 def test_a_collective_in_the_block_or_a_bad_rank_is_an_error(pair):

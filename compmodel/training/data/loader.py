@@ -23,7 +23,7 @@ from compmodel.training import randomness
 from compmodel.training.data import map_style
 from compmodel.training.data.members import Members
 from compmodel.training.data.progress import Pass
-from compmodel.training.data.samplers import is_presplit
+from compmodel.training.data.samplers import is_presplit, splitter_around
 from compmodel.training.data.sharding import is_shard
 from compmodel.training.data.source import Settings, Source, Step, Steps
 from compmodel.training.data.state import SEEDS, Position, whole_number
@@ -50,6 +50,7 @@ def auto_dataloader(
     split: Literal["samples", "batches", "none"] = "samples",
     even_batches: bool = True,
     group: GroupLike = None,
+    check: bool = True,
     **options: Any,
 ) -> "Loader":
     """A loader of this rank's part of the data. Each sample is read once, and all ranks get equally many batches.
@@ -59,8 +60,9 @@ def auto_dataloader(
     `batch_size` is still the size over all ranks, and every rank must make the loader together.
 
     Unshuffled, each rank reads a contiguous block, so `all_gather_cat` returns dataset order. Shuffled, the order
-    changes each epoch, and follows from the first rank's `seed`, which is drawn from torch's generator if not given.
-    A `sampler`, a `batch_sampler` or an iterable dataset is written as for one process.
+    changes each epoch. It follows from the first rank's `seed`, which is drawn from torch's generator if not given,
+    and so do the random numbers of each batch. A `sampler`, a `batch_sampler` or an iterable dataset is written as for
+    one process. Every rank starts the same passes, and data that differs between them is refused unless `check=False`.
 
     `even_batches=False` lets the ranks end at different steps, rather than make a batch larger than asked.
     `group` divides the data among its members only. Other options go to `DataLoader`.
@@ -85,7 +87,7 @@ def auto_dataloader(
         batch_size = int(batch_size)
     if seed is None:
         seed = int(torch.randint(SEEDS // 2, (), generator=options.get("generator"), device="cpu"))
-    settings, seed = Settings(batch_size, drop_last, split, even_batches, group), whole_number("seed", seed)
+    settings, seed = Settings(batch_size, drop_last, split, even_batches, group, check), whole_number("seed", seed)
     options.setdefault("pin_memory", torch.cuda.is_available() and device().type == "cuda")
 
     if is_stream:
@@ -169,6 +171,11 @@ class Loader(DataLoader[Any]):
     def epoch(self) -> int:
         """The epoch of the pass that is running, or else of the next one. It counts from 0."""
         return self.source.progress.epoch
+
+    @property
+    def at_last_batch(self) -> bool:
+        """Whether the latest batch of the running pass is the last of its epoch."""
+        return self.source.progress.at_last_batch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. Without this, epochs count by themselves."""
@@ -363,14 +370,11 @@ class RankSampler(DistributedSampler[Any]):
         """This rank's batches of indices, for a loader other than ours."""
         if isinstance(self.source, StreamSource):
             raise TypeError("a stream has no indices")
-        frame: FrameType | None = sys._getframe(2)
-        for _ in range(3):  # A wrapper cannot be seen from here, except as a caller.
-            if frame and is_presplit(caller := frame.f_locals.get("self")) and self.num_replicas > 1:
-                raise ValueError(
-                    f"{name_type(type(caller))} would divide among the ranks what cm.auto_dataloader has divided "
-                    "already. Use the loader as it is, or give that framework a plain DataLoader."
-                )
-            frame = frame and frame.f_back
+        if self.num_replicas > 1 and (wrapper := splitter_around(self)) is not None:
+            raise ValueError(
+                f"{name_type(type(wrapper))} would divide among the ranks what cm.auto_dataloader has divided "
+                "already. Use the loader as it is, or give that framework a plain DataLoader."
+            )
         return _Iterator(self.source)
 
 

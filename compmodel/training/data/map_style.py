@@ -13,11 +13,10 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 
 from compmodel.api import broadcast
 from compmodel.reporting import name_ranks
-from compmodel.training import randomness
 from compmodel.training.data import partition, samplers
+from compmodel.training.data.comparison import Comparison
 from compmodel.training.data.members import Members
 from compmodel.training.data.partition import Layout, select
-from compmodel.training.data.reproducibility import fingerprint
 from compmodel.training.data.source import Settings, Source, Step, Steps, length_of
 from compmodel.training.data.state import Draw, OrderPart, Position
 
@@ -35,9 +34,11 @@ class FixedOrder(Source):
         super().__init__(dataset, settings, seed, is_presplit=is_presplit or settings.split == "none")
         self._check_sampler(self.members())
         self._sampler_epoch = 0
+        self._comparison = Comparison("samples", "If each rank has its own, pass split='none'.")
 
     def open(self, members: Members, options: Mapping[str, Any]) -> tuple[Position, Steps]:
         start = self._start(members)
+        self._compare(*self._indices(), members, options)
         parts = start.parts or _whole(self._sizes(members))
         return start, self._steps(start, parts, members)
 
@@ -62,17 +63,28 @@ class FixedOrder(Source):
                 self.progress.set_epoch(epoch)
             samplers.set_epoch(self.sampler, self.progress.upcoming.epoch)
             self._sampler_epoch = getattr(self.sampler, "epoch", 0)
-        if self.kind in ("sequential", "distributed_sampler") and not (self.is_presplit or self._knows_job()):
-            return self.progress.upcoming  # This thread cannot communicate, and these orders can do without.
+        if self.kind in ("sequential", "distributed_sampler") and not (self.is_presplit or self._compares):
+            return self.progress.upcoming  # There is nothing to agree on, so one rank may read its part alone.
         if self.is_presplit:
             return self._agree(members, "each rank's own data")
         length = length_of(self.dataset)
         data = "a dataset with no length" if length is None else f"{length} samples"
-        if hasattr(self.dataset, "_fingerprint") and length:
-            # A Hugging Face dataset, which is often split by rank, and is safe to read before the workers start.
-            with randomness.Private(0):
-                data += f" from {fingerprint(self.dataset.with_format(None)[0])} on"
         return self._agree(members, data)
+
+    def _indices(self) -> tuple[Any, dict[str, Any]]:
+        """Indices that the dataset has, and the lists besides it from which each rank works out the order."""
+        if isinstance(self.sampler, Sequence):
+            return self.sampler, {"sampler": self.sampler}
+        return range(len(self.sampler)), {}
+
+    @property
+    def _compares(self) -> bool:
+        return self.settings.check and self.settings.split != "none" and self._knows_job()
+
+    def _compare(self, indices: Any, lists: dict[str, Any], members: Members, options: Mapping[str, Any]) -> None:
+        if self._compares:
+            # Without `options` another loader reads the samples, and its workers may have to be the first to do so.
+            self._comparison.run(self.dataset, indices, members, options or None, **lists)
 
     def _check_sampler(self, members: Members) -> None:
         place = getattr(self.sampler, "rank", members.rank), getattr(self.sampler, "num_replicas", members.size)
@@ -216,6 +228,7 @@ class DrawnOrder(FixedOrder):
         if not parts or parts[0].draw is None:
             drawn = self._draw(drawer.draw, members)
             parts = tuple(replace(new, unread=old.unread) for new, old in zip(drawn, parts or drawn, strict=True))
+        self._compare(parts[0].draw.indices, {}, members, options)  # type: ignore[union-attr]
         if not _goes_on(parts[0]):
             whole = [OrderPart.whole(part.size, part.draw) for part in parts]
             self._counted = (members.size, self.lengths()), self._count(whole, members)
@@ -318,6 +331,10 @@ class DistributedOrder(FixedOrder):
 
     def _sizes(self, members: Members) -> list[int]:
         return [self.sampler.total_size]
+
+    def _indices(self) -> tuple[Any, dict[str, Any]]:
+        seed = self.sampler.seed if self.sampler.shuffle else None
+        return range(len(self.sampler.dataset)), {"DistributedSampler's seed": [seed]}
 
     def _lookup(self, start: Position, part: OrderPart, members: Members) -> Lookup:
         return functools.partial(_slice, samplers.pack(self.sampler), members.size)

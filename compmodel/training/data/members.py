@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from compmodel.api import Group, GroupLike, all_gather, broadcast, ranks_of
+from compmodel.api import Group, GroupLike, Timeout, all_gather, broadcast, ranks_of
 from compmodel.errors import PeerError, UnsupportedValueError
 from compmodel.reporting import name_ranks
 from compmodel.runtime.getters import get_rank
@@ -22,9 +22,10 @@ class Members:
     rank: int
     """This rank's number among them."""
     size: int
+    timeout: Timeout = None
 
     @classmethod
-    def of(cls, group: GroupLike) -> "Members":
+    def of(cls, group: GroupLike, timeout: Timeout = None) -> "Members":
         """This does not communicate."""
         ranks = ranks_of(group)
         if isinstance(group, Group) and not group.is_member:
@@ -32,7 +33,7 @@ class Members:
                 f"rank {get_rank()} is not a member of the group of {name_ranks(ranks)}, so no part of the data "
                 "is its own. Check group.is_member first."
             )
-        return cls(group, ranks, ranks.index(get_rank()), len(ranks))
+        return cls(group, ranks, ranks.index(get_rank()), len(ranks), timeout)
 
     def gather(self, function: Callable[[], T], tag: str) -> list[T]:
         """What `function` returns on each member. If it raises on one, all raise."""
@@ -41,7 +42,7 @@ class Members:
             value = function()
         except Exception as raised:
             error = raised
-        outcomes = all_gather([] if error is not None else [value], group=self.group, tag=tag)
+        outcomes = all_gather([] if error is not None else [value], group=self.group, tag=tag, timeout=self.timeout)
         for member, outcome in enumerate(outcomes):
             if not outcome:
                 raise self.spread_error(member, error)
@@ -49,7 +50,7 @@ class Members:
 
     def spread_error(self, member: int, error: Exception | None) -> Exception:
         """One member's `error` for all to raise, so that one `except` clause keeps them in step."""
-        source, tag = self.ranks[member], "a loader's error"
+        source, tag = self.ranks[member], "an error in one rank's data"
         text = broadcast(f"rank {source} raised {error!r} in its data", source, group=self.group, tag=tag)
         cause = PeerError(text, ranks=[source])
         try:

@@ -65,6 +65,12 @@ class Progress:
         )
 
     @property
+    def at_last_batch(self) -> bool:
+        """Whether the running pass has given its last batch, and has yet to end."""
+        current = self._current()
+        return bool(current and current.is_open and self.position.ends_pass)
+
+    @property
     def upcoming(self) -> Position:
         """Where the next pass starts."""
         peek = self._peek()

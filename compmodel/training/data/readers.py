@@ -6,6 +6,7 @@ position reach persistent workers, and how each chunk comes back with the positi
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -15,8 +16,17 @@ from torch.utils.data import IterDataPipe, get_worker_info, graph_settings
 
 from compmodel.training import randomness
 from compmodel.training.data.samplers import set_epoch
+from compmodel.training.data.sketches import have_one_order, sketch
 from compmodel.training.data.state import Cursor, Position, StreamPart, decode, derive_seed, encode
 from compmodel.training.data.workers import Workers
+
+# A cursor holds a sketch of this many samples.
+_HEAD = 8
+_NOT_REPEATED = (
+    "this stream does not start as it did when the state was saved, so what is left of its epoch is not known. Make "
+    "its order follow from set_epoch or the global generators, or give it state_dict and load_state_dict. To go on "
+    "with the next epoch, call loader.set_epoch(loader.epoch + 1). If only the samples are random, pass check=False."
+)
 
 
 class Chunk(NamedTuple):
@@ -52,6 +62,7 @@ class History:
     """Its state after the first sample of that epoch."""
     unfinished: tuple[int, int] | None = None
     """The epoch that it is in the middle of, and how many states the loader had loaded when that was opened."""
+    has_warned: bool = False
 
 
 @dataclass
@@ -59,6 +70,7 @@ class Stream:
     """The user's stream, with what its passes share."""
 
     dataset: Any
+    checks: bool
     workers: Workers = field(default_factory=Workers)
     history: History = field(default_factory=History)
     loads: int = 0
@@ -80,7 +92,9 @@ class Stream:
         # The requests end after the last worker has, and torch then stops the workers as usual.
         further = itertools.takewhile(lambda _: len(ended) < count, itertools.repeat((size, None)))
         requests: Iterator[Any] = itertools.chain(openings, further)
-        with self.workers.fetch(_Reader(self.dataset, self.history), requests, options, seed, epoch) as chunks:
+        with self.workers.fetch(
+            _Reader(self.dataset, self.history, self.checks), requests, options, seed, epoch
+        ) as chunks:
             while True:
                 try:
                     chunk = next(chunks)
@@ -94,24 +108,36 @@ class Stream:
                 if chunk.samples:
                     yield chunk
 
-    def peek(
-        self, start: Position, part: StreamPart, size: int, options: Mapping[str, Any]
-    ) -> Chunk | Exception | None:
-        """The first of `read`'s chunks. No worker stays, and a stream that keeps its place in itself is put back."""
-        once = Stream(self.dataset, history=self.history, loads=self.loads)
+    def peek(self, count: int, start: Position, part: StreamPart, size: int, options: Mapping[str, Any]) -> list[Any]:
+        """What `head` gives of a reading. No worker stays, and a stream that keeps its place in itself is put back."""
+        once = Stream(self.dataset, self.checks, history=self.history, loads=self.loads)
         with contextlib.closing(once.read(start, part, size, options, (0, 1))) as chunks:
-            first = next(chunks, None)
-        if isinstance(first, Chunk) and start.epoch in self.history.starts:
+            samples = head([], chunks, count)
+        if samples and start.epoch in self.history.starts:
             with randomness.Private(start.seed + start.epoch):
-                _Reader(self.dataset, self.history).seek(None, start.epoch)
-        return first
+                _Reader(self.dataset, self.history, self.checks).seek(None, start.epoch)
+        return samples
+
+
+def head(read: list[Chunk | Exception], chunks: Iterator[Chunk | Exception], count: int) -> list[Any]:
+    """The first `count` samples, or those before an exception. `read` holds the chunks so far, and gets the others."""
+    samples: list[Any] = []
+    for number, chunk in enumerate(itertools.chain(list(read), chunks)):
+        if number == len(read):
+            read.append(chunk)
+        if isinstance(chunk, Exception):
+            break
+        samples += chunk.samples
+        if len(samples) >= count:
+            break
+    return samples[:count]
 
 
 class _Reader:
     """Answers the requests of one pass, in a worker or in the rank's own process."""
 
-    def __init__(self, stream: Any, history: History) -> None:
-        self.dataset, self._history = stream, history
+    def __init__(self, stream: Any, history: History, checks: bool) -> None:
+        self.dataset, self._history, self._checks = stream, history, checks
         self._can_seek = _can_seek(stream)
 
     def __getitem__(self, request: tuple[int, _Opening | None]) -> Chunk:
@@ -155,7 +181,13 @@ class _Reader:
         snapshot = self._snapshot() if len(samples) == wanted else None
         if snapshot:
             self._seed_at(offset)
-        end = Cursor(offset, snapshot, offset) if snapshot else replace(self._cursor, offset=offset)
+        end = replace(self._cursor, offset=offset)
+        if snapshot:
+            end = Cursor(offset, snapshot, offset)
+        elif self._checks and self._cursor.offset < _HEAD:
+            known = end.head.split()[: self._cursor.offset]
+            if len(known) == self._cursor.offset:  # No exception has left a gap.
+                end = replace(end, head=" ".join([*known, *map(sketch, samples[: _HEAD - len(known)])]))
         self._cursor = end if self._error is None else replace(end, offset=offset + 1)
         return Chunk(samples, worker, end, self._has_ended)
 
@@ -173,15 +205,16 @@ class _Reader:
         ):
             self.dataset.load_state_dict(decode(start))  # A loaded epoch must not begin where that one was left.
         history.unfinished = None
-        cursor = self._cursor if self._can_seek else Cursor(self._cursor.offset)
+        cursor = self._cursor if self._can_seek else Cursor(self._cursor.offset, head=self._cursor.head)
         if cursor.snapshot:
             samples = self._resume(cursor.snapshot, cursor.snapshot_offset, epoch)
         else:
             samples = self.seek(None, epoch) if self._can_seek else iter(self.dataset)
         history.unfinished, failure = (epoch, loads) if self._can_seek else None, None
+        saved, again = cursor.head.split()[: cursor.offset] if self._checks and not cursor.snapshot else [], []
         for offset in range(cursor.snapshot_offset, cursor.offset):
             try:
-                next(samples)
+                sample = next(samples)
             except StopIteration:
                 raise ValueError(
                     f"the stream ended after {offset} samples, and the loaded state was saved after {cursor.offset}. "
@@ -189,6 +222,11 @@ class _Reader:
                 ) from failure
             except Exception as error:  # The saved run met this one too, and went on.
                 failure = error
+                continue
+            if offset < len(saved):
+                again.append(sketch(sample))
+                if len(again) == len(saved) and not have_one_order(saved, again):
+                    raise ValueError(_NOT_REPEATED)
         return samples
 
     def _seed_at(self, offset: int) -> None:
@@ -239,10 +277,18 @@ class _Reader:
         return resumed
 
     def _snapshot(self) -> str | None:
-        # A state that cannot be stored is not used: the stream is then read again from the last one that could.
-        with contextlib.suppress(TypeError, AttributeError):
-            return encode(self.dataset.state_dict()) if self._can_seek else None
-        return None
+        if not self._can_seek:
+            return None
+        try:
+            return encode(self.dataset.state_dict())
+        except (AttributeError, TypeError) as error:
+            if not self._history.has_warned:
+                self._history.has_warned = True
+                logging.getLogger("compmodel").warning(
+                    "this stream's state cannot be stored (%r), so a resumed loader will read it again up to the place",
+                    error,
+                )
+            return None
 
 
 def _started(samples: Iterator[Any]) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Drawing an epoch's order from the user's sampler."""
 
+import gc
 import itertools
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from torch.utils.data import Sampler
 
 from compmodel.training import randomness
 from compmodel.training.data.source import length_of
@@ -23,6 +25,18 @@ def is_presplit(sampler: Any) -> bool:
     """Whether a sampler is one rank's, by the names that torch or Accelerate give the rank and the number of ranks."""
     names = (("rank", "num_replicas"), ("process_index", "num_processes"))
     return any(hasattr(sampler, rank) and hasattr(sampler, size) for rank, size in names)
+
+
+def splitter_around(sampler: Any) -> Any:
+    """A sampler that holds this one, or holds its holder, and divides what it yields among the ranks. Or `None`."""
+    inner = [sampler]
+    for _ in range(2):
+        holders = gc.get_referrers(*inner)  # A sampler is not told when it is wrapped.
+        holders += gc.get_referrers(*(holder for holder in holders if type(holder) is dict))
+        inner = [holder for holder in holders if Sampler in type(holder).__mro__]
+        if splitters := list(filter(is_presplit, inner)):
+            return splitters[0]
+    return None
 
 
 def set_epoch(sampler: Any, epoch: int) -> None:

@@ -25,6 +25,7 @@ class Settings:
     split: str
     even_batches: bool
     group: GroupLike
+    check: bool
 
 
 class Step(NamedTuple):

@@ -82,6 +82,8 @@ class Cursor:
     snapshot: str | None = None
     """The stream's own `state_dict`, encoded."""
     snapshot_offset: int = 0
+    head: str = ""
+    """Short hashes of the fields of its first samples, which tell whether a second reading is the same."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,9 @@ class StreamPart:
             snapshot_offset = whole_number("snapshot_offset", cursor["snapshot_offset"], offset + 1)
             if snapshot_offset:
                 decode(cursor["snapshot"])
-            cursors.append(Cursor(offset, cursor["snapshot"] if snapshot_offset else None, snapshot_offset))
+            if not isinstance(head := cursor.get("head", ""), str):
+                raise ValueError(f"head={head!r} is not a string")
+            cursors.append(Cursor(offset, cursor["snapshot"] if snapshot_offset else None, snapshot_offset, head))
         seed = _parse_seed(stored["seed"]) if "seed" in stored else None
         return cls(tuple(cursors), whole_number("turn", stored["turn"], len(cursors)), seed)
 

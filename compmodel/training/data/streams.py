@@ -10,7 +10,6 @@ epoch, and a rank that lacks samples gets them from one that has more.
 import contextlib
 import functools
 import itertools
-import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,19 +19,19 @@ from compmodel.api import all_gather, all_to_all, broadcast, scatter
 from compmodel.errors import MismatchError
 from compmodel.reporting import name_ranks
 from compmodel.training import randomness
-from compmodel.training.data import partition
+from compmodel.training.data import partition, ready
+from compmodel.training.data.comparison import are_one_stream
 from compmodel.training.data.members import Members
-from compmodel.training.data.readers import Chunk, Stream
-from compmodel.training.data.reproducibility import fingerprint
+from compmodel.training.data.outlines import Outline, differences, outline
+from compmodel.training.data.readers import Chunk, Stream, head
 from compmodel.training.data.source import Settings, Source, Step, Steps, length_of
 from compmodel.training.data.state import Cursor, Position, StreamPart
 
 _TAG = "next batch of a stream"
-_UNREPEATABLE = (
-    "this stream gives other samples each time that it is read, so it cannot be resumed exactly. If it shuffles, seed "
-    "it. If it takes its samples from a shared queue, pass split='none': comparing the ranks' copies has used some up."
-)
-_Report = tuple[int, int, int, str | None, int] | None
+_COMPARING = "start of a stream"
+# How many items are compared at first, and how many if those differ.
+_SAMPLES, _READY_BATCHES = (8, 256), (2, 32)
+_Report = tuple[int, int, int, str | None, int, str] | None
 """A chunk without its samples: their number, the worker, and the fields of the cursor. `None` is an exception."""
 
 
@@ -43,7 +42,7 @@ class StreamSource(Source):
 
     def __init__(self, dataset: Any, settings: Settings, seed: int) -> None:
         super().__init__(dataset, settings, seed, is_presplit=settings.split == "none")
-        self._stream = Stream(dataset)
+        self._stream = Stream(dataset, settings.check)
         self._compared_on: Sequence[int] = ()
 
     def open(self, members: Members, options: Mapping[str, Any]) -> tuple[Position, Steps]:
@@ -65,7 +64,7 @@ class StreamSource(Source):
         layout = self._layout(length, members.size, self.settings.even_batches)
         done = layout.done(max(layout.steps - 1, 0))
         last = self._layout(layout.done(layout.steps) - done, members.size, False, done)
-        if not layout.steps or layout.done(layout.steps) - done >= members.size:
+        if not layout.steps or layout.done(layout.steps) - done >= members.size or self._splits_ready_batches:
             return layout.steps
         is_kept = not self.settings.even_batches or self._is_evaluation(done)
         return layout.steps - (not (is_kept and last.span(members.rank, 0)))
@@ -74,6 +73,10 @@ class StreamSource(Source):
         if order is not None:
             raise ValueError("it holds what a sampler drew, and this loader reads a stream")
         return replace(start, steps_v1=steps)
+
+    @property
+    def _splits_ready_batches(self) -> bool:
+        return self.settings.batch_size is None and self.settings.even_batches
 
     def _is_evaluation(self, done: int) -> bool:
         """Whether a step that is short of samples is the whole of a stream that is too small to train on."""
@@ -106,7 +109,7 @@ class StreamSource(Source):
         arguments = start, parts[reader], -(-step_size // len(parts)), options
         with contextlib.closing(self._stream.read(*arguments, (reader, len(parts)))) as own:
             chunks: Iterator[Chunk | Exception] = own if reader == members.rank else iter(())
-            if len(parts) < ranks and self._compared_on != members.ranks:
+            if settings.check and len(parts) < ranks and self._compared_on != members.ranks:
                 chunks = self._compare(chunks, members, arguments)
             yield from self._take_steps(start, _Buffers(chunks, parts, members), step_size * ahead, members)
 
@@ -125,16 +128,17 @@ class StreamSource(Source):
             total = sum(wanted)
             if is_skipping and is_last:
                 raise ValueError(f"step={start.steps_v1} of the loaded state is past the end of this stream")
-            if not total or not (
-                is_skipping or all(wanted) or self._takes_short_step(total, members, self._is_evaluation(done))
-            ):
+            is_whole = is_skipping or all(wanted) or self._splits_ready_batches
+            if not total or not (is_whole or self._takes_short_step(total, members, self._is_evaluation(done))):
                 return
             before = buffers.offset
             samples = buffers.take(moves, send=not is_skipping)
-            done, skipped = done + total, skipped + 1
+            done, skipped, weight = done + total, skipped + 1, len(samples) * members.size / total
+            if self.settings.batch_size is None:
+                samples, weight = ready.share(samples, wanted, members, self._splits_ready_batches)
             if samples:
                 after = start.start_of(start.epoch + 1) if is_last else replace(start, parts=buffers.parts, steps_v1=0)
-                yield Step(samples, before, len(samples) * members.size / total, functools.partial(replace, after))
+                yield Step(samples, before, weight, functools.partial(replace, after))
             if is_last:
                 return
 
@@ -143,38 +147,40 @@ class StreamSource(Source):
     ) -> Iterator[Chunk | Exception]:
         """Refuse a stream that splits itself by rank, since only the first rank's part would ever be read."""
 
-        def describe(first: Chunk | Exception | None) -> tuple[str | None, int | None]:
-            return fingerprint(first.samples) if isinstance(first, Chunk) else None, length_of(self.dataset)
+        def read_own(count: int) -> list[Outline]:
+            return list(map(outline, self._stream.peek(count, *arguments)))
 
-        def read_start() -> tuple[str | None, int | None]:
-            return describe(self._stream.peek(*arguments))
+        def read_firsts(count: int) -> tuple[list[Outline], int | None, bool]:
+            outlines = list(map(outline, head(read, chunks, count)))
+            found = outlines, length_of(self.dataset), any(isinstance(chunk, Exception) for chunk in read)
+            return broadcast(found, members.ranks[0], group=members.group, tag=_COMPARING)
 
-        head, tag, differs = list(itertools.islice(chunks, 1)), "start of a stream", False
-        has_failed = any(isinstance(first, Exception) for first in head)
-        expected = None if has_failed else describe(next(iter(head), None))
-        if (expected := broadcast(expected, members.ranks[0], group=members.group, tag=tag)) is None:
-            return itertools.chain(head, chunks)
+        read: list[Chunk | Exception] = []
+        few, many = _SAMPLES if self.settings.batch_size else _READY_BATCHES
+        firsts, length, has_raised = read_firsts(few)
+        if has_raised and not firsts:
+            return itertools.chain(read, chunks)
         # The last rank is on another node, if there is one. A rank that cannot read the stream has no objection.
-        if members.rank in {1, members.size - 1} and (own := read_start())[0] and own != expected:
-            differs = own[1] != expected[1] or _mentions_rank(self.dataset) or read_start() == own
-            if not differs:  # It differs even from itself. Whether it shuffles or is used up cannot be told from here.
-                warnings.warn(_UNREPEATABLE, stacklevel=2)
-        if others := list(itertools.compress(members.ranks, all_gather(differs, group=members.group, tag=tag))):
-            raise MismatchError(
-                f"this stream gives other samples on {name_ranks(others)} than on rank {members.ranks[0]}, which alone "
-                "would read it. If it splits itself by rank, pass split='none'. If it only shuffles, give it the same "
-                "seed on every rank.",
-                ranks=others,
-            )
+        own = read_own(few) if members.rank in {1, members.size - 1} else []
+        is_sized_alike = length == length_of(self.dataset)
+        is_alike = is_sized_alike and (has_raised or len(own) <= len(firsts)) and not any(map(differences, own, firsts))
+        differs = bool(own) and not is_alike
+        if any(all_gather(differs, group=members.group, tag=_COMPARING)):
+            # It may only be random, in its order or in some fields. A longer look tells.
+            firsts, *_ = read_firsts(many)
+            if differs and is_sized_alike:
+                differs = not are_one_stream(firsts, read_own(many), read_own(many))
+            verdicts = all_gather(differs, group=members.group, tag=_COMPARING)
+            if others := list(itertools.compress(members.ranks, verdicts)):
+                raise MismatchError(
+                    f"this stream gives other samples on {name_ranks(others)} than on rank {members.ranks[0]}, which "
+                    "alone would read it. If it splits itself by rank, or takes from a shared queue, pass "
+                    "split='none'. If it is only random, have it draw from the global generators, or give it one seed "
+                    "on all ranks, or pass check=False.",
+                    ranks=others,
+                )
         self._compared_on = members.ranks
-        return itertools.chain(head, chunks)
-
-
-def _mentions_rank(stream: Any) -> bool:
-    """Whether a stream keeps a rank or asks for one. It is all there is to go by if its order is never the same."""
-    code = getattr(type(stream).__iter__, "__code__", None)
-    names = [*getattr(stream, "__dict__", ()), *(code.co_names + code.co_freevars if code else ())]
-    return any("rank" in name.lower().split("_") for name in names)
+        return itertools.chain(read, chunks)
 
 
 def _plan_moves(held: Sequence[int], wanted: Sequence[int]) -> list[tuple[int, int, int]]:
@@ -271,8 +277,7 @@ class _Buffers:
                 self._errors.append(chunk)
                 return [*reports, None], False
             self._samples += chunk.samples
-            end = chunk.end
-            reports.append((len(chunk.samples), chunk.worker, end.offset, end.snapshot, end.snapshot_offset))
+            reports.append((len(chunk.samples), chunk.worker, *vars(chunk.end).values()))
         return reports, False
 
     def _advance(self, rank: int, part: StreamPart, count: int) -> StreamPart:
@@ -286,6 +291,6 @@ class _Buffers:
             before, cursors[worker], turn = cursors[worker], end, (worker + 1) % len(cursors)
             if size > count:
                 reports.appendleft((size - count, worker, end))
-                cursors[worker], turn = replace(before, offset=end.offset - (size - count)), worker
+                cursors[worker], turn = replace(before, offset=end.offset - (size - count), head=end.head), worker
             count -= min(size, count)
         return StreamPart(tuple(cursors), turn, part.seed)

@@ -9,7 +9,7 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
-from loader_kinds import PRESPLIT, SHARED, Unsized, epoch, flat, make, make_stored, steps
+from loader_kinds import PRESPLIT, SHARED, Stream, Unsized, epoch, flat, make, make_stored, steps
 from support import ROOT
 from torch.utils.data import BatchSampler, DistributedSampler
 
@@ -169,3 +169,22 @@ def test_a_streams_own_state_keeps_its_types():
         "others": (b"\xff", {1}, deque([None, True], 3), np.float32(0.1), np.arange(6).reshape(2, 3), torch.ones(2)),
     }
     assert repr(decode(stored(encode(value)))) == repr(value)
+
+
+class Records(Stream):
+    def __iter__(self):
+        for n in torch.randperm(self.length).tolist():
+            yield {"id": n, "text": f"é{n}", "x": torch.full((3,), n / 4), "tokens": [n] * 9, "y": np.int16(n)}
+
+
+def test_the_optional_fields_of_version_2_still_load():
+    """The file holds states from a stream of each rank's own, and what that release went on to read."""
+
+    def loader():
+        return cm.auto_dataloader(
+            Records(12), 3, split="none", collate_fn=lambda rows: np.array([row["id"] for row in rows])
+        )
+
+    for sample in json.loads((ROOT / "tests/samples/loader_states/version_2_optional.json").read_text()):
+        (resumed := loader()).load_state_dict(sample["state"])
+        assert [epoch(resumed), epoch(resumed)] == sample["passes"]

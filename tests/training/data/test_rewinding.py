@@ -53,6 +53,12 @@ def test_a_loop_that_had_yet_to_end_resumes_as_an_empty_pass():
     assert resumed.epoch == 1 and epoch(resumed) == epoch(loader)
 
 
+@pytest.mark.parametrize("kind", ["sequential", "sampler", "stream"])
+def test_the_last_batch_is_known(kind):
+    loader = make(kind, 10, 4)
+    assert [loader.at_last_batch for _ in loader] == [False, False, True] and not loader.at_last_batch
+
+
 def test_a_pass_inside_the_loop_does_not_use_up_the_loaded_place():
     loader, seen = cm.auto_dataloader(range(12), 2), []
     for batch in loader:

@@ -83,13 +83,64 @@ def test_ranks_whose_streams_end_first_get_samples_from_the_others(trio):
 def test_a_stream_that_makes_its_own_batches(pair):
     def check():
         ready = Listed([np.arange(n) for n in range(1, 6)])
-        with pytest.warns(UserWarning, match="only 1 of this epoch's items"):
-            even = epoch(cm.auto_dataloader(ready, split="batches"))
+        loader = cm.auto_dataloader(ready, split="batches")
+        even, weights = zip(*[(batch, loader.loss_weight) for batch in loader], strict=True)
+        assert weights == pytest.approx([[2 / 3, 6 / 7, 6 / 5], [4 / 3, 8 / 7, 4 / 5]][cm.get_rank()])
+        assert cm.all_gather_cat(even[-1].tolist()) == [0, 1, 2, 3, 4]
         uneven = epoch(cm.auto_dataloader(ready, split="batches", even_batches=False))
         own = epoch(cm.auto_dataloader(Listed(ready.samples[: 1 + 2 * cm.get_rank()]), split="none"))
         return [list(map(len, batches)) for batches in (even, uneven, own)]
 
-    assert pair.run(check) == [[[1, 3], [1, 3, 5], [1, 3]], [[2, 4], [2, 4], [1, 2]]]
+    assert pair.run(check) == [[[1, 3, 3], [1, 3, 5], [1, 3]], [[2, 4, 2], [2, 4], [1, 2]]]
+
+
+class SizedList(Listed):
+    def __len__(self):
+        return len(self.samples)
+
+
+def test_the_last_ready_batches_are_split_whatever_holds_their_samples(trio):
+    forms = {
+        "dict": (
+            lambda ids: {"x": torch.tensor(ids), "names": list(map(str, ids)), "mask": None},
+            lambda batch: [*batch["x"], *map(int, batch["names"])],
+        ),
+        "pair": (lambda ids: (np.array(ids), np.array(ids)), lambda batch: [*batch[0], *batch[1]]),
+        "collated pair": (
+            lambda ids: [torch.tensor(ids)[:, None], torch.tensor(ids)],
+            lambda batch: [*batch[0], *batch[1]],
+        ),
+        "samples": (
+            lambda ids: [{"x": torch.full((2,), n)} for n in ids],
+            lambda batch: flat(one["x"] for one in batch),
+        ),
+    }
+
+    def check():
+        for (name, (build, read)), count, split in itertools.product(forms.items(), (1, 5), ("batches", "none")):
+            batches = [build(list(range(4 * n, 4 * n + 4))) for n in range(count)]
+            loader = cm.auto_dataloader(
+                SizedList(batches[cm.get_rank() :: 3] if split == "none" else batches), split=split
+            )
+            seen = [list(map(int, read(batch))) for batch in loader]
+            assert len(seen) == len(loader) == -(-count // 3) and all(seen), name
+            assert sorted(cm.all_gather_cat(flat(seen))) == sorted(2 * list(range(4 * count))), name
+
+    trio.run(check)
+
+
+def test_ready_batches_that_cannot_be_split_are_refused_and_stay_unread(pair):
+    def check():
+        for batch in ([7], {"x": torch.ones(4), "offsets": torch.ones(3)}, [torch.ones(2, 2)] * 2, "text"):
+            loader = cm.auto_dataloader(Listed([batch] * 3), split="batches")
+            with pytest.raises(ValueError, match="ends with 1 ready batches for 2 ranks.*drop_last=True"):
+                list(loader)
+            uneven = cm.auto_dataloader(Listed([batch] * 3), split="batches", even_batches=False)
+            uneven.load_state_dict(loader.state_dict())
+            assert cm.all_gather(sum(1 for _ in uneven)) == [1, 0]
+            assert sum(1 for _ in cm.auto_dataloader(Listed([batch] * 3), split="batches", drop_last=True)) == 1
+
+    pair.run(check)
 
 
 class Patchy(IterableDataset):
@@ -117,7 +168,9 @@ def test_a_streams_exception_reaches_every_rank_and_costs_no_other_sample(pair, 
         before, early = read(iterator := iter(loader), 4)
         resumed.load_state_dict(loader.state_dict())
         after, _ = read(iter(resumed), 99)
-        assert read(iterator, 99)[0] == after or workers
+        unbroken, _ = read(iterator, 99)
+        # An exception takes a worker's turn, and the resumed run does not meet again those that the state is past.
+        assert sorted(unbroken) == sorted(after) if workers else unbroken == after
         assert sorted(before + after) == [sample for sample in range(30) if sample % 7 != 6]
         assert early and (workers or early[0] == 1)
 
@@ -191,13 +244,14 @@ def test_a_stream_with_a_state_seeks(pair):
     pair.run(check)
 
 
-def test_a_stream_whose_state_cannot_be_stored_is_read_again():
+def test_a_stream_whose_state_cannot_be_stored_is_read_again(caplog):
     class Opaque(Seekable):
         def state_dict(self):
             return {"place": self.place, "file": object()}
 
     loader, resumed = (cm.auto_dataloader(Opaque(range(12)), 3) for _ in range(2))
     head = epoch(loader, 2)
+    assert caplog.text.count("state cannot be stored") == 1
     resumed.load_state_dict(loader.state_dict())
     assert flat(head + epoch(resumed)) == list(range(12))
 
@@ -209,6 +263,29 @@ def test_an_epoch_goes_on_with_other_workers(workers):
         head = epoch(loader, 3)
         resumed.load_state_dict(loader.state_dict())
         assert sorted(flat(head + epoch(resumed))) == list(range(23))
+
+
+class Augmented(Stream):
+    def __iter__(self):
+        return ([sample, random.SystemRandom().random()] for sample in super().__iter__())
+
+
+def test_a_stream_that_comes_in_another_order_is_not_resumed(pair):
+    def resume(stream, **options):
+        loader, resumed = (cm.auto_dataloader(stream, 6, collate_fn=np.array, **options) for _ in range(2))
+        epoch(loader, 3)
+        resumed.load_state_dict(cm.broadcast(loader.state_dict()))
+        return resumed
+
+    def check():
+        assert len(steps(resume(Augmented(60)))) == len(steps(resume(Stream(60, shuffles=True), check=False))) == 7
+        resumed = resume(Augmented(60, shuffles=True))
+        with pytest.raises(ValueError, match=r"does not start as it did.*set_epoch\(loader.epoch \+ 1\)"):
+            epoch(resumed)
+        resumed.set_epoch(resumed.epoch + 1)
+        assert len(steps(resumed)) == 10 and resumed.epoch == 2
+
+    pair.run(check)
 
 
 def test_another_streams_state_is_refused_when_the_stream_ends_too_soon(pair):
