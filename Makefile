@@ -165,9 +165,11 @@ horovod-env: | $(UV)
 	$(PINNED) --python $(HOROVOD)/bin/python --editable ".[ignite,test]" cffi pyyaml setuptools wheel
 	scripts/install-horovod.sh $(HOROVOD)/bin/python $(CACHE)/wheels
 
-# torch-xla has no newer build than this.
+# torch-xla has no newer build than this. It needs libpython, which conda-forge's and uv's Pythons keep where it does not look.
 xla-env: | $(UV)
 	$(call environment,$(XLA),$(call python_version,3.13))
 	grep -v '^torch==' constraints.txt > $(XLA)/constraints.txt
 	$(INSTALL) --python $(XLA)/bin/python --constraint $(XLA)/constraints.txt --editable ".[ignite,test]" \
 		torch==2.9.0 torch-xla==2.9.0
+	ln -sf "$$($(XLA)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')/libpython3.13.so.1.0" \
+		$(XLA)/lib/python3.13/site-packages/torch_xla/lib/

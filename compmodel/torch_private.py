@@ -69,6 +69,11 @@ def reinstall_hooks(tensor: torch.Tensor) -> None:
 # Tensors
 
 
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 """A number that grows with each write into the tensor."""
 

@@ -48,6 +48,7 @@ ATTRIBUTES = {
         torch_private.untyped_storage(torch_private.typed_storage(torch.UntypedStorage(4), torch.int32)).nbytes() == 4
     ),
     "_devices": lambda: torch_private.gloo_options("lo", datetime.timedelta(1))._devices,
+    "_base": lambda: torch_private.view_base((whole := torch.zeros(2))[1:]) is whole,
     "_version": lambda: torch_private.version(torch.zeros(1).add_(1)) == 1,
     "_forward_cls": lambda: torch_private.function_of(Twice.apply(torch.ones(1, requires_grad=True)).grad_fn) is Twice,
     "_backward_hooks": lambda: hasattr(torch.Tensor, "_backward_hooks"),
