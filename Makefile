@@ -171,5 +171,6 @@ xla-env: | $(UV)
 	grep -v '^torch==' constraints.txt > $(XLA)/constraints.txt
 	$(INSTALL) --python $(XLA)/bin/python --constraint $(XLA)/constraints.txt --editable ".[ignite,test]" \
 		torch==2.9.0 torch-xla==2.9.0
+	mkdir -p $(XLA)/lib/python3.13/site-packages/torch_xla/lib
 	ln -sf "$$($(XLA)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')/libpython3.13.so.1.0" \
 		$(XLA)/lib/python3.13/site-packages/torch_xla/lib/

@@ -360,7 +360,9 @@ def _auto_dataloader(ignites: Any, dataset: Any, **kwargs: Any) -> Any:
     if not (is_evaluation and is_split and loader.batch_size and len(dataset) % ranks and len(dataset) > ranks):
         return made
     adapted = {"batch_size": loader.batch_size * ranks, "num_workers": loader.num_workers}
-    unpadded = auto_dataloader(dataset, **{**kwargs, **adapted, "pin_memory": loader.pin_memory}, even_batches=False)
+    options = {**kwargs, **adapted, "pin_memory": loader.pin_memory}
+    # As Ignite's, it must not communicate: one rank may evaluate alone, and XLA reads ahead on a thread.
+    unpadded = auto_dataloader(dataset, **options, even_batches=False, check=False)
     if made is loader:
         return unpadded
     made._loader, made.sampler = unpadded, unpadded.sampler
