@@ -198,7 +198,8 @@ class Loader(DataLoader[Any]):
 
     def _fetch(self, steps: Iterator[Step], start: Position, rank: int, options: Mapping[str, Any]) -> Any:
         """A context with the iterator that loads and collates the batches of `steps`."""
-        dataset, collate = self.dataset, self.collate_fn
+        dataset: Any = self.dataset
+        collate = self.collate_fn
         if isinstance(self.source, StreamSource):
             dataset, options = _Samples(), {name: options[name] for name in ("pin_memory", "pin_memory_device")}
             if self.source.settings.batch_size is None:

@@ -277,7 +277,8 @@ class _Buffers:
                 self._errors.append(chunk)
                 return [*reports, None], False
             self._samples += chunk.samples
-            reports.append((len(chunk.samples), chunk.worker, *vars(chunk.end).values()))
+            end = chunk.end
+            reports.append((len(chunk.samples), chunk.worker, end.offset, end.snapshot, end.snapshot_offset, end.head))
         return reports, False
 
     def _advance(self, rank: int, part: StreamPart, count: int) -> StreamPart:
