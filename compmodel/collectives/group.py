@@ -131,6 +131,14 @@ class Group:
             self.messages.drain()
         self.end(None)
 
+    def part(self, word: str) -> dict[int, str]:
+        """Just before `end`: leave up to 2,000 characters for the others, and get those of the members that have left.
+
+        Of the first member and any other, at least one gets the other's word. No rank waits longer than a moment.
+        """
+        is_usable = self.comm and not self._failure and os.getpid() == self._pid
+        return self.comm.monitor.part(word) if is_usable else {}
+
     def join(self, timeout: float) -> None:
         """Meet the other members now. A group that has no parent does this before all else."""
         comm, engine = self.comm, None

@@ -12,7 +12,7 @@ from compmodel.transport.health.activity import Line
 from compmodel.transport.health.reporter import Reporter
 from compmodel.transport.health.status import Link, RankStatus, State
 from compmodel.transport.procfs import is_alive
-from compmodel.waiting import Deadline
+from compmodel.waiting import Deadline, wait
 from compmodel.wire.garbage import end_pause
 
 # A rank may exit just after its last call, while another is still completing that call.
@@ -20,6 +20,8 @@ _DEATH_GRACE_SECONDS = 0.5
 # Looking at the processes is most of what a waiting rank costs.
 _LOOK_SECONDS = 0.25
 _RECENT_CALLS = 512
+# The first member often takes the store with it, so it gives the others this long to leave their last words.
+_PARTING_SECONDS = 1.0
 
 _ERRORS: dict[State, type[RanksError]] = {State.TIMED_OUT: CollectiveTimeout, State.DEADLOCKED: DeadlockError}
 
@@ -38,7 +40,7 @@ class PeerMonitor:
         self.history: collections.deque[Line] = collections.deque(maxlen=_RECENT_CALLS)
         """The group's recent calls, the current one last."""
         self._processes: dict[int, psutil.Process] = {}
-        self._looked_at = 0.0
+        self._looked_at, self._last_word = 0.0, ""
         self._dead_since: dict[int, float] = {}
 
     def abandon(self, error: BaseException) -> None:
@@ -57,11 +59,28 @@ class PeerMonitor:
         """Leave the group without waiting, with the `traceback` that ends this rank, if one does."""
         if self.failure is None:
             self.failure = PeerError("this rank has finalized")
-            ending = (State.RAISED, f"raised:\n{traceback}") if traceback else (State.FINISHED, "")
+            ending = (State.RAISED, f"raised:\n{traceback}") if traceback else (State.FINISHED, self._last_word)
             for link in self.links:
                 link.post(RankStatus(link.step, *ending))
         while self.links:
             self.links.pop().close()
+
+    def part(self, word: str) -> dict[int, str]:
+        """Tell the peers that this rank has finished, with a last `word`. Returns theirs so far, by global rank."""
+        words: dict[int, str] = {}
+
+        def have_all_spoken() -> bool:
+            found = [link.statuses(is_urgent=True) for link in self.links]
+            left = {p: s for statuses in found for p, s in (statuses or {}).items() if s.state != State.WAITING}
+            words.update({self.ranks[p]: s.reason for p, s in left.items() if s.state == State.FINISHED and s.reason})
+            return set(left).issuperset(self.peers) or all(statuses is None for statuses in found)
+
+        if self.failure is None:
+            self._last_word, deadline = word, Deadline(_PARTING_SECONDS)
+            for link in self.links:
+                link.post(RankStatus(link.step, State.FINISHED, word))
+            wait(lambda: have_all_spoken() or self.rank or deadline.has_passed(), pause=0.005)
+        return words
 
     def watch(self, peer: int, pid: int) -> None:
         """Follow a peer that is a process on this host."""
