@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, NamedTuple, Self, overload
 
 import xxhash
 
@@ -21,6 +21,7 @@ from compmodel.checkpoints.errors import CheckpointError, together
 from compmodel.checkpoints.locks import Claim
 from compmodel.checkpoints.manifest import own_part
 from compmodel.checkpoints.search import search
+from compmodel.checkpoints.steps import Steps
 from compmodel.checkpoints.termination import Termination
 from compmodel.checkpoints.writer import Destination, Writer
 from compmodel.errors import UsageError
@@ -34,6 +35,18 @@ _WORK_PER_COPY = 60
 # A rank that waits for the disk meets the others this often, and so hears of one that has failed or died.
 _MEETING_SECONDS = 0.2
 _log = logging.getLogger("compmodel")
+
+
+class _News(NamedTuple):
+    """What holds on any rank at a commit."""
+
+    force: bool
+    is_midway: bool
+    is_ending: bool
+    is_writing: bool
+    has_failed: bool
+    is_copy_due: bool
+    is_save_due: bool
 
 
 class State:
@@ -92,6 +105,7 @@ class State:
             if claim:
                 claim.release()
             raise
+        self._steps = Steps([*members.values(), *(own or {}).values()])
         if claim:
             self._termination, self._next_save = Termination(), time.monotonic() + self._save_every
 
@@ -121,33 +135,33 @@ class State:
         It keeps a copy as often as costs under 2% of the run's time, or if `force` is true, and returns whether it did.
         """
         keeper, writer, now, tag = self._check_open(), self._writer, time.monotonic(), "State.commit"
+        is_midway, has_written = self._steps.is_midway(), writer is not None and writer.wait(0)
         is_ending = self._termination is not None and self._termination.is_requested
-        has_written = writer is not None and writer.wait(0)
         is_copy_due, is_save_due = now >= self._next_copy, now >= self._next_save
         has_news = bool(force or is_ending or has_written or is_copy_due or is_save_due)
         if not all_reduce(has_news, "any", group=self._group, tag=tag):
             return False
         has_failed = writer is not None and writer.error is not None
-        news = bool(force), is_ending, not has_written, has_failed, is_copy_due, is_save_due
-        force, is_ending, is_writing, has_failed, is_copy_due, is_save_due = all_reduce(
-            news, "any", group=self._group, tag=tag
-        )
-        if is_ending and self._termination:
+        own = _News(bool(force), is_midway, is_ending, not has_written, has_failed, is_copy_due, is_save_due)
+        news = _News(*all_reduce(tuple(own), "any", group=self._group, tag=tag))
+        if news.is_midway and not news.force:
+            return False
+        if news.is_ending and self._termination:
             self._termination.request()
             self._save(tag)
             self._termination.proceed()
             return True
         has_no_room = writer is not None and keeper.free_slot([self._copy, writer.copy]) is None
-        if writer and (has_failed or not is_writing or (force and has_no_room)):
+        if writer and (news.has_failed or not news.is_writing or (news.force and has_no_room)):
             self._await_writer(tag)
         elif has_no_room:
             return False
-        is_save_due = is_save_due and self._writer is None
-        if force or is_copy_due or is_save_due:
+        saves = news.is_save_due and self._writer is None
+        if keeps := news.force or news.is_copy_due or saves:
             self._keep(tag)
-        if is_save_due:
+        if saves:
             self._start_writer()
-        return force or is_copy_due or is_save_due
+        return keeps
 
     @never_compiled
     def restore(self) -> None:
@@ -284,10 +298,11 @@ class State:
             raise
         finally:
             try:
-                if self._destination and error:
+                if self._destination and error is not None:
                     self._rescue(error)
             finally:
                 self._keeper = self._copy = self._writer = None
+                self._steps.close()
                 if self._destination:
                     self._destination.claim.release()
                 if self._termination:

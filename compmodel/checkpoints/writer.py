@@ -136,8 +136,8 @@ class Writer:
                 with self._new_file(name) as file:
                     for start in range(0, len(image), _PIECE_BYTES):
                         hashed.update(piece := image[start : start + _PIECE_BYTES])
-                        file.write(piece)
-                    receipt.write(json.dumps([len(image), hashed.hexdigest()]).encode())
+                        _write_all(file, piece)
+                    _write_all(receipt, memoryview(json.dumps([len(image), hashed.hexdigest()]).encode()))
                     os.fsync(receipt.fileno())  # Other hosts must see it before they see the part.
         return True
 
@@ -146,9 +146,8 @@ class Writer:
         """It appears among the checkpoint's files once it is whole and on the disk."""
         temporary = self._work / f"{secrets.token_hex(8)}.tmp"
         try:
-            with temporary.open("xb") as file:
+            with temporary.open("xb", buffering=0) as file:  # A worker that is forked meanwhile would share a buffer.
                 yield file
-                file.flush()
                 os.fsync(file.fileno())
             temporary.rename(self._files / name)
         finally:
@@ -157,7 +156,7 @@ class Writer:
     def _finish(self) -> None:
         files = {name: File(*json.loads((self._work / f"{name}.json").read_bytes())) for name in self.copy.parts}
         with self._new_file(MANIFEST) as file:
-            file.write(Manifest.now(self.copy.id, self.copy.ranks, files).dump())
+            _write_all(file, memoryview(Manifest.now(self.copy.id, self.copy.ranks, files).dump()))
         folders.sync(self._files)
         self._destination.claim.check()
         self._files.rename(self._path)
@@ -194,3 +193,8 @@ class Writer:
                     folders.prune(self._folder, self._destination.keep, self._destination.damaged)
         except OSError as error:
             logging.getLogger("compmodel").warning("compmodel: an old checkpoint was not removed: %s", error)
+
+
+def _write_all(file: IO[bytes], data: memoryview) -> None:
+    while data:
+        data = data[file.write(data) :]

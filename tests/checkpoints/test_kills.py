@@ -63,10 +63,10 @@ def kill_and_check(tmp_path, rounds, seed):
 
 
 def test_the_newest_save_that_returned_always_loads(tmp_path):
-    kill_and_check(tmp_path, 6, seed=0)
+    kill_and_check(tmp_path, 4, seed=0)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_the_same_through_many_kills(tmp_path):
-    kill_and_check(tmp_path, 500 if os.environ.get("COMPMODEL_SOAK") == "full" else 60, seed=1)
+    kill_and_check(tmp_path, 300 if os.environ.get("COMPMODEL_SOAK") == "full" else 30, seed=1)

@@ -97,6 +97,22 @@ def test_own_state_comes_back_only_on_as_many_ranks(rank_pools, tmp_path):
     assert "3 ranks in place of 2" in lines[0][0] and "own= keeps the values given" in lines[0][0]
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_no_copy_is_kept_between_the_batches_of_one_step(monkeypatch, set_to_none):
+    monkeypatch.setattr("compmodel.checkpoints.state._WORK_PER_COPY", 0)
+    optimizer = torch.optim.SGD((model := linear()).parameters())
+    state, kept = cm.State({"model": model, "optimizer": optimizer}), []
+    for batch in range(1, 7):
+        model(torch.ones(2)).sum().backward()
+        if batch % 3 == 0:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+        kept += [state.commit(), state.commit()]
+    assert kept == ([False] * 4 + [True] * 2) * 2
+    model(torch.ones(2)).sum().backward()
+    assert state.commit(force=True)
+
+
 def test_restore_rewinds_a_running_pass(two):
     def body():
         loader = cm.auto_dataloader(runs.Augmented(), batch_size=4, shuffle=True, seed=0)

@@ -1,10 +1,14 @@
 """Real launchers end real jobs, and no step is lost."""
 
 import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cluster import two_nodes
 from runs import PREEMPTED, check_no_step_is_lost
+from runtime.test_slurm import slurm  # noqa: F401
 from support import run, started, torchrun, write_script
 
 pytestmark = pytest.mark.slow
@@ -38,3 +42,16 @@ def test_hosts_with_folders_of_their_own(tmp_path):
                 (tmp_path / "on-node0").rename(tmp_path / "lost")
     assert [agent.returncode for agent in agents] == [0, 0], outputs
     check_no_step_is_lost("".join(outputs))
+
+
+def test_slurm_cancels_a_job(slurm, tmp_path):  # noqa: F811
+    """It sends SIGTERM to every process of the step, the loader's workers too."""
+    command, log = [sys.executable, write_script(tmp_path, PREEMPTED), tmp_path / "run"], tmp_path / "log"
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(slurm, "srun", "-N2", "-n2", "-Jtrain", f"--output={log}", *command, "wait", check=False)
+        while not (log.exists() and log.read_text().count("waiting") == 2):
+            assert not job.done(), job.result()
+            time.sleep(0.1)
+        slurm("scancel", "--name=train")
+        assert job.result()[0] == 128 + signal.SIGTERM, job.result()
+    check_no_step_is_lost(log.read_text() + slurm("srun", "-N2", "-n2", *command, "none"))
