@@ -1,8 +1,11 @@
 """Train a small classifier on scikit-learn's digits, on any number of ranks.
 
 torchrun --nproc-per-node 2 examples/digits.py
+
+With `--checkpoints FOLDER`, a run that was stopped goes on from its last epoch, also on another number of ranks.
 """
 
+import argparse
 from dataclasses import dataclass
 
 import torch
@@ -23,7 +26,7 @@ class Config:
 
 def make_config_and_model():
     config = Config()
-    torch.manual_seed(0)
+    cm.seed(0)
     model = nn.Sequential(nn.Linear(64, config.hidden), nn.Tanh(), nn.Linear(config.hidden, 10))
     return config, model.double()
 
@@ -41,7 +44,7 @@ def train_epoch(model, optimizer, images, labels, batches):
     return cm.all_reduce(metrics)
 
 
-def main():
+def main(checkpoints):
     is_first = cm.get_rank() == 0
     # Only rank 0 builds these. The others receive a dataclass and a whole nn.Module.
     config, model = cm.broadcast(make_config_and_model() if is_first else None)
@@ -55,11 +58,14 @@ def main():
     test, train = order[: config.held_out], order[config.held_out :]
 
     optimizer = torch.optim.Adam(model.parameters(), config.learning_rate)
-    for epoch in range(1, config.epochs + 1):
-        batches = train[torch.randperm(len(train), generator=shuffler)].split(config.batch_size)
-        totals = train_epoch(model, optimizer, images, labels, batches)
-        if is_first:
-            print(f"epoch {epoch}: loss {totals['loss'] / totals['seen']:.6f}")
+    with cm.State({"model": model, "optimizer": optimizer, "shuffler": shuffler, "epoch": 0}, checkpoints) as state:
+        while state["epoch"] < config.epochs:
+            batches = train[torch.randperm(len(train), generator=shuffler)].split(config.batch_size)
+            totals = train_epoch(model, optimizer, images, labels, batches)
+            state["epoch"] += 1
+            if is_first:
+                print(f"epoch {state['epoch']}: loss {totals['loss'] / totals['seen']:.6f}")
+            state.commit()
 
     # The held-out images do not divide evenly among the ranks, and need not.
     mine = test.tensor_split(cm.get_world_size())[cm.get_rank()]
@@ -70,4 +76,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--checkpoints", metavar="FOLDER")
+    main(**vars(parser.parse_args()))

@@ -2,7 +2,7 @@
 
 torchrun --nproc-per-node 2 examples/ignite_engine.py --output checkpoints --epochs 5
 
-SIGTERM, as a scheduler sends before it takes the node away, makes every rank stop after the same step and save.
+SIGTERM, as a scheduler sends before it takes the node away, makes every rank save after the same step and end.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 import ignite.distributed as idist
 import torch
 from ignite.engine import Engine, Events, create_supervised_evaluator
-from ignite.handlers import Checkpoint, DiskSaver, ProgressBar
+from ignite.handlers import ProgressBar
 from ignite.metrics import ROC_AUC, Accuracy, Loss
 from sklearn.datasets import load_digits
 from torch import nn
@@ -33,7 +33,7 @@ def eights_against_the_rest(output):
 
 def main(output, epochs):
     cm.ignite.install()
-    torch.manual_seed(0)
+    cm.seed(0)
     train_set, test_set = load_data()
     # compmodel's loader, unlike Ignite's, can be part of a checkpoint.
     train_loader = cm.auto_dataloader(train_set, batch_size=64, shuffle=True, seed=0)
@@ -63,28 +63,15 @@ def main(output, epochs):
         if idist.get_rank() == 0:
             print(f"epoch {trainer.state.epoch}:", ", ".join(f"{name} {value:.5f}" for name, value in results.items()))
 
-    state = {"trainer": trainer, "model": model, "optimizer": optimizer, "loader": train_loader}
-    save = Checkpoint(
-        state, DiskSaver(output, require_empty=False), global_step_transform=lambda *_: trainer.state.iteration
-    )
-    trainer.add_event_handler(Events.ITERATION_COMPLETED(every=10) | Events.COMPLETED, save)
-    if saved := cm.broadcast(read_latest(output)):  # The other ranks need not see rank 0's disk.
-        Checkpoint.load_objects(state, saved)
-        if idist.get_rank() == 0:
+    with cm.State(
+        {"trainer": trainer, "model": model, "optimizer": optimizer, "loader": train_loader}, output
+    ) as state:
+        if state.resumed and idist.get_rank() == 0:
             print(f"resuming after iteration {trainer.state.iteration}")
-    if trainer.state.epoch >= epochs:  # Ignite would start a finished run over.
-        return
-
-    with cm.StopSignal() as stop:
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: trainer.terminate() if stop.agreed() else None)
-        trainer.state.max_epochs = epochs
-        trainer.run(train_loader)
-
-
-@cm.one_rank_only()
-def read_latest(folder):
-    files = sorted(folder.glob("checkpoint_*.pt"), key=lambda file: int(file.stem.removeprefix("checkpoint_")))
-    return torch.load(files[-1], map_location="cpu") if files else None
+        # By then every handler of the last iteration, and of the last epoch, has run.
+        trainer.add_event_handler(Events.GET_BATCH_STARTED, state.commit, force=False)
+        if trainer.state.epoch < epochs:  # Ignite would start a finished run over.
+            trainer.run(train_loader, max_epochs=epochs)
 
 
 if __name__ == "__main__":

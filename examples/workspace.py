@@ -64,7 +64,7 @@ def main(arguments=None):
     parser.add_argument("--clean", action="store_true", help="read no corrupt batch")
     has_fault = not parser.parse_args(arguments).clean and cm.get_rank() == cm.get_world_size() - 1
 
-    torch.manual_seed(cm.get_rank())  # The ranks start with different weights, until the sync.
+    cm.seed(0)  # The ranks start with different weights, until the sync.
     model = torch.nn.Sequential(torch.nn.Linear(2, 16), torch.nn.ReLU(), torch.nn.Linear(16, 4))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
     step, measure = create_function(optimizer=optimizer), declare_metrics()
