@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from compmodel.api import GroupLike, broadcast, group_of
+from compmodel.api import GroupLike, assert_same, broadcast, group_of
 from compmodel.collectives.dtensors import is_dtensor, local, shard_of
 from compmodel.collectives.group import Group
 from compmodel.collectives.signature import check_wire_dtype
@@ -19,16 +19,21 @@ from compmodel.runtime.getters import backend
 from compmodel.runtime.session import current
 from compmodel.runtime.standalone import process_group_of
 from compmodel.torch_private import ddp_ignored_names, is_fsdp1_parameter
-from compmodel.training.gradients import ddp, step_check
-from compmodel.training.gradients.averager import Averager, averager_of, live_averagers
-from compmodel.training.gradients.batchnorm import synchronize_batch_norms
-from compmodel.training.gradients.parameters import can_learn, is_ignored, release, state_of
-from compmodel.training.gradients.replica import Replica
+from compmodel.training.gradients import steps
+from compmodel.training.gradients.attachment import Keeper, attach, detach
+from compmodel.training.gradients.averager import Averager, averager_of
+from compmodel.training.gradients.batchnorm import check_sync_batch_norms, synchronize_batch_norms
+from compmodel.training.gradients.buffers import follow_collectives
+from compmodel.training.gradients.ddp import DDP_OPTIONS, AveragedModel, outside_the_programs_ddps
+from compmodel.training.gradients.parameters import can_learn, ignored, look_up, release
 from compmodel.training.modules import layers, move
 from compmodel.training.state import check_optimizer, share_module
 
 # With these the program arranges the reduction itself, perhaps over only some of the ranks.
 _OWN_ARRANGEMENTS = ("process_group", "device_mesh", "delay_all_reduce_named_params", "mixed_precision")
+
+# torch 2.13 renamed the option.
+_BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")
 
 # The FSDP2 modules that are in a `no_sync` block.
 _paused_fsdp: set[int] = set()
@@ -44,8 +49,8 @@ def auto_model(model: nn.Module, sync_bn: bool = False, *, group: GroupLike = No
     """
     if any(isinstance(layer, DistributedDataParallel) for layer in layers(model)):
         raise ValueError("this model is in DDP already. Pass cm.unwrap(model).")
-    if unknown := [name for name in ddp_options if name not in ddp.DDP_OPTIONS]:
-        raise TypeError(f"{unknown[0]}= is not an option of DDP. Its options are: {', '.join(ddp.DDP_OPTIONS)}.")
+    if unknown := [name for name in ddp_options if name not in DDP_OPTIONS]:
+        raise TypeError(f"{unknown[0]}= is not an option of DDP. Its options are: {', '.join(DDP_OPTIONS)}.")
     members = group_of(group)
     device, has_peers = _device_of(members), members.size > 1
     dtensors = {name: parameter for name, parameter in model.named_parameters() if is_dtensor(parameter)}
@@ -68,11 +73,10 @@ def auto_model(model: nn.Module, sync_bn: bool = False, *, group: GroupLike = No
     if has_peers:
         _check_embeddings(model)
 
+    detach(model)
     released = release(model.parameters())
     if ddp_options.get("init_sync", True) and not arranged:
         share_module(model, members.ranks[0], members, ddp_ignored_names(model), device)
-        if "init_sync" in ddp.DDP_OPTIONS:  # From torch 2.7.
-            ddp_options["init_sync"] = False
     else:
         move(model, device)
     if not has_peers:
@@ -91,18 +95,23 @@ def auto_model(model: nn.Module, sync_bn: bool = False, *, group: GroupLike = No
     if arranged:
         return DistributedDataParallel(model, **ddp_options)
 
-    step_check.install()
-    averager = averager_of(members)
-    shares_buffers = False not in [ddp_options.pop(name, None) for name in ddp.BUFFER_OPTIONS]
+    skipped = ddp_ignored_names(model)
+    shapes = {name: p.shape for name, p in model.named_parameters() if p.requires_grad and name not in skipped}
     if uses_ddp:
-        ddp.check_sync_batch_norms(model)
-        model = ddp.wrap(model, averager, shares_buffers, ddp_options)
-    else:
-        Replica(model, averager, shares_buffers)
-    for tensor, earlier in released:
-        if state := state_of(tensor):
-            state.wire_dtype, state.optimizer = earlier.wire_dtype, earlier.optimizer
-    return model
+        assert_same(shapes, group=members, tag="auto_model: the parameters with requires_grad")
+        check_sync_batch_norms(model)
+    is_wrapped = uses_ddp and bool(shapes)  # DDP takes no model that has nothing to learn.
+    steps.install()
+    averager = averager_of(members)
+    shares_buffers = False not in [ddp_options.get(name) for name in _BUFFER_OPTIONS]
+    replica = attach(model, averager, shares_buffers, is_wrapped)
+    if replica.buffers and dist.is_available() and dist.is_initialized():
+        for process_group in (dist.group.WORLD, ddp_options.get("process_group")):
+            follow_collectives(process_group)
+    for (_, earlier), watched in zip(released, look_up(tensor for tensor, _ in released), strict=True):
+        if watched:
+            watched.wire_dtype, watched.optimizer = earlier.wire_dtype, earlier.optimizer
+    return AveragedModel(model, averager, replica, ddp_options) if is_wrapped else model
 
 
 def _device_of(members: Group) -> torch.device:
@@ -137,41 +146,48 @@ def auto_optim[Optimizer: torch.optim.Optimizer](
     _device_of(members)
     if members.size == 1:
         return optimizer
-    step_check.install()
+    steps.install()
     averager, reference = averager_of(members), weakref.ref(optimizer)
-    _adopt(averager, optimizer, 0, cast_to)
+    keepers = _adopt(averager, optimizer, 0, cast_to)  # The optimizer holds them, through its new method.
 
     def add_param_group(param_group: dict[str, Any]) -> None:
         owner: Any = reference()
         type(owner).add_param_group(owner, param_group)
-        _adopt(averager, owner, len(owner.param_groups) - 1, cast_to)
+        keepers.extend(_adopt(averager, owner, len(owner.param_groups) - 1, cast_to))
 
     optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
     return optimizer
 
 
-def _adopt(averager: Averager, optimizer: torch.optim.Optimizer, first: int, wire_dtype: torch.dtype | None) -> None:
+def _adopt(
+    averager: Averager, optimizer: torch.optim.Optimizer, first: int, wire_dtype: torch.dtype | None
+) -> list[Keeper]:
     """Watch the parameters of the optimizer's groups, from the `first` on."""
-    named = [
-        (group["param_names"][place] if "param_names" in group else f"param_groups[{number}]['params'][{place}]", p)
+    named = {
+        group["param_names"][place] if "param_names" in group else f"param_groups[{number}]['params'][{place}]": p
         for number, group in enumerate(optimizer.param_groups[first:], first)
         for place, p in enumerate(group["params"])
+    }
+    members, keepers = averager.group, []
+    free = [
+        parameter
+        for (name, parameter), watched in zip(named.items(), look_up(named.values()), strict=True)
+        if can_learn(parameter)
+        and (watched is None or watched.group.is_closed)
+        and not (parameter in ignored or _is_sharded(name, parameter, members))
     ]
-    members, watchers = averager.world, live_averagers()
-
-    def is_watched(parameter: torch.Tensor) -> bool:
-        return any(watcher.state_of(parameter) for watcher in watchers)
-
-    new = [
-        p for name, p in named if can_learn(p) and not (is_watched(p) or is_ignored(p) or _is_sharded(name, p, members))
-    ]
-    new = ddp.outside_the_programs_ddps(new)
-    broadcast(list(map(local, new)), inplace=True, group=members, tag="auto_optim")
-    chosen = set(map(id, new))
-    for name, parameter in named:
-        state = averager.watch(parameter, name) if id(parameter) in chosen else state_of(parameter)
-        if state and is_watched(parameter):
-            state.wire_dtype, state.optimizer = wire_dtype, weakref.ref(optimizer)
+    free = outside_the_programs_ddps(free)
+    broadcast(list(map(local, free)), inplace=True, group=members, tag="auto_optim")
+    if chosen := set(map(id, free)):
+        new = {name: parameter for name, parameter in named.items() if id(parameter) in chosen}
+        keepers.append(Keeper(averager, averager.add(new), new.items))
+    for watched in look_up(named.values()):
+        if watched and not watched.group.is_closed:
+            watched.optimizer = weakref.ref(optimizer)
+            if watched.wire_dtype != wire_dtype:
+                watched.wire_dtype = wire_dtype
+                averager_of(watched.group).replicas[watched.replica].reducer.is_outdated = True
+    return keepers
 
 
 def _is_sharded(name: str, parameter: torch.Tensor, members: Group) -> bool:
@@ -190,8 +206,7 @@ def _is_sharded(name: str, parameter: torch.Tensor, members: Group) -> bool:
 def group_averaging(model: nn.Module) -> GroupLike:
     """The group over which a model's gradients are averaged, or `None` for the whole job."""
     wrappers = [layer.process_group for layer in layers(model) if isinstance(layer, DistributedDataParallel)]
-    states = filter(None, map(state_of, model.parameters()))
-    return next(itertools.chain((state.averager.world for state in states), wrappers), None)
+    return next(itertools.chain((w.group for w in look_up(model.parameters()) if w), wrappers), None)
 
 
 @contextlib.contextmanager
@@ -207,14 +222,14 @@ def no_sync(model: nn.Module) -> Iterator[None]:
         for part in model.modules():
             if hasattr(type(part), "set_requires_gradient_sync") and id(part) not in _paused_fsdp:
                 stack.enter_context(_pausing_fsdp(part))
-        states = [state for state in map(state_of, model.parameters()) if state]
-        for state in states:
-            state.pauses += 1
+        paused = [watched for watched in look_up(model.parameters()) if watched]
+        for watched in paused:
+            watched.pauses += 1
         try:
             yield
         finally:
-            for state in states:
-                state.pauses -= 1
+            for watched in paused:
+                watched.pauses -= 1
 
 
 @contextlib.contextmanager

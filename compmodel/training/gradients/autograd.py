@@ -1,8 +1,7 @@
 """What gradient averaging needs to know of a backward pass and of its graph."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -36,21 +35,10 @@ def after_node(callback: Callable[[], None]) -> None:
     handle = torch_private.current_node().register_hook(hook)
 
 
-@contextlib.contextmanager
-def unfrozen(parameter: torch.Tensor) -> Iterator[None]:
-    """Let a frozen parameter take a hook."""
-    was_learning = parameter.requires_grad
-    parameter.requires_grad_(True)
-    try:
-        yield
-    finally:
-        parameter.requires_grad_(was_learning)
-
-
-def accumulator_of(parameter: torch.Tensor) -> Any:
-    """The node that writes `parameter.grad`. While it is held, only a cast or a move replaces it."""
+def will_get_gradient(parameter: torch.Tensor) -> bool:
+    """From a hook: whether the parameter is in the graph of the pass that is running."""
     with torch.enable_grad():
-        return get_gradient_edge(parameter).node
+        return torch_private.will_execute(get_gradient_edge(parameter).node)
 
 
 def backward_communicates(outputs: Iterable[object]) -> bool:

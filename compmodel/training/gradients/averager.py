@@ -1,6 +1,6 @@
 """Averages gradients by the time `backward()` returns, in the same way on every backend.
 
-A hook on each parameter records that it got a gradient. At the end of the pass the ranks meet in a checked collective,
+A hook on each parameter records that it got a gradient. At the end of the pass the ranks meet in a checked round,
 agree on which parameters any of them used, and average those. A parameter that no rank used keeps `grad=None`.
 
 A bucket may leave earlier, but only after a meeting at which every rank proposed it. So a rank that skips a pass,
@@ -9,44 +9,32 @@ pass learn that, and leave the remaining buckets for the end.
 """
 
 import contextlib
+import functools
 import itertools
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from compmodel import torch_private
 from compmodel.api import all_gather, all_reduce
 from compmodel.collectives.call import profiled
-from compmodel.collectives.dtensors import is_dtensor
 from compmodel.collectives.group import Group
 from compmodel.errors import MismatchError, UsageError
 from compmodel.reporting import call_site
-from compmodel.runtime.session import active, current
+from compmodel.runtime import session
+from compmodel.torch_private import current_graph_task, is_profiling
 from compmodel.training.gradients.autograd import after_backward, after_node
-from compmodel.training.gradients.buckets import Reducer
-from compmodel.training.gradients.checksums import Checksums, digest
-from compmodel.training.gradients.join import UnevenInputs
-from compmodel.training.gradients.parameters import ParameterState, add_state, state_of
-from compmodel.training.gradients.reduction import DENSE, SMALL_BYTES, average_gradients, usage_of
+from compmodel.training.gradients.checksums import digest, meet
+from compmodel.training.gradients.drift import Drift
+from compmodel.training.gradients.ending import Ending
+from compmodel.training.gradients.parameters import Watched, nothing
+from compmodel.training.gradients.replica import Replica
+from compmodel.training.gradients.uneven import UnevenInputs
 
-_NO_GRADIENTS = torch.empty(0, dtype=torch.float32, device="cpu")
-_SEARCH_EVERY = 64
-
-
-class _Status(NamedTuple):
-    """What a rank says at a meeting. Its size does not grow with the model."""
-
-    proposal: int | None
-    """The reducer whose next bucket is ready, or `None` at the end of the pass."""
-    usage: int | None = None
-    """A digest of the usage table."""
-    checksums: int | None = None
-    """A digest of the parameters, if a step has taken their checksums."""
-    has_joined: bool = False
-
+# What a rank says first at a meeting, unless that is the number of a replica whose next bucket is ready.
+_AT_END, _HAS_JOINED = -1, -2
 
 _averagers: dict[Group, "Averager"] = {}
 
@@ -61,87 +49,70 @@ def averager_of(group: Group) -> "Averager":
 
 def live_averagers() -> list["Averager"]:
     """This rank's. Ranks that are threads share the table."""
-    found, session = [], current.session
+    found, own = [], session.current.session
     for group, averager in _averagers.copy().items():
         if group.is_closed:
             _averagers.pop(group, None)
-        elif not averager.model.ranks_are_threads or (session and session.world is group):
+        elif not averager.model.ranks_are_threads or (own and own.world is group):
             found.append(averager)
     return found
 
 
 class Averager:
-    """Watches the parameters of all of a rank's models in one group, so that a pass is averaged in one order."""
+    """Watches all of a rank's replicas in one group, so that a pass is averaged in one order."""
 
     def __init__(self, group: Group) -> None:
         # Kept, because autograd may run hooks on a thread that knows nothing of this rank.
-        self.world, self.model = group, group.comm.model
-        self.replicas = WeakIdKeyDictionary()
-        """The replica of each module."""
-        self.checked = WeakIdKeyDictionary()
-        """What has been checked for each optimizer."""
-        self.process_group: Any = None
-        """The one that has been made for the buckets of its DDPs."""
-        self.uneven = UnevenInputs(self.world)
-        self.passes = 0
-        """How many backward passes have been averaged."""
-        self.reducer_numbers = itertools.count()
-        self.count = 0
-        """How many parameters have been watched."""
-        self.checksums: list[Checksums] = []
-        """Of parameters, for the next meeting to compare."""
-        self.drifts = 0
-        """How often those have differed between the ranks."""
-        self._states: weakref.WeakValueDictionary[int, ParameterState] = weakref.WeakValueDictionary()
-        self._used: set[ParameterState] = set()
-        self._reducers: set[Reducer] = set()
-        """Those that have had a gradient since the last pass that was averaged."""
-        self._graph_task = -1
-        self._is_due = False
-        self._overlaps = True
-        self._searched_for = 0
+        self.group, self.model = group, group.comm.model
+        self.replicas: weakref.WeakValueDictionary[int, Replica] = weakref.WeakValueDictionary()
+        self.uneven = UnevenInputs(group)
+        self.drift = Drift(group, self.replicas)
+        self.ending = Ending(group, self.replicas, self.drift)
+        self._numbers = itertools.count()
+        self._is_due, self._overlaps = False, True
 
-    def watch(self, parameter: torch.Tensor, name: str) -> ParameterState:
-        """The state of a parameter, which is averaged from now on. All ranks pass theirs in the same order."""
-        if (state := self.state_of(parameter)) is None:
-            state = self._states[self.count] = add_state(parameter, self, self.count, name)
-            self.count += 1
-        return state
+    def add(self, named: Mapping[str, torch.Tensor]) -> Replica:
+        """Average these parameters from now on. All ranks pass theirs in the same order."""
+        replica = Replica(self.group, next(self._numbers), named, self._on_gradient)
+        self.replicas[replica.number] = replica
+        return replica
 
-    def state_of(self, parameter: torch.Tensor) -> ParameterState | None:
-        """The state of a parameter that `watch` has had."""
-        state = state_of(parameter)
-        return state if state is not None and state.averager is self else None
-
-    def on_gradient(self, state: ParameterState) -> None:
-        """A gradient has arrived. This runs for every parameter in every step."""
-        self._used.add(state)
-        if state.is_paused():
+    def _on_gradient(self, replica: Replica, watched: Watched, parameter: torch.Tensor) -> None:
+        """The only Python call that a step makes for each parameter."""
+        if watched.pauses or replica.is_paused:
+            replica.accumulated.add(watched)
+            watched.averaged = nothing
             return
         # By the number of the pass, since one that raised never reached its end.
-        if self._graph_task != (graph_task := torch_private.current_graph_task()):
-            self._graph_task, self._is_due = graph_task, True
-            after_backward(self._end_pass)
-        if state.replica and (reducer := state.replica.reducer) and not self.world.is_closed:
-            self._reducers.add(reducer)
-            reducer.on_gradient(state, graph_task)
-            if self._overlaps and reducer.is_next_ready():
-                after_node(lambda: self._launch_ready(reducer))  # The program's own hook may yet change the gradient.
+        if replica.graph_task != current_graph_task():
+            self._begin(replica)
+        elif watched is replica.awaited:
+            # After the node, since the program's own hook may yet change the gradient.
+            after_node(functools.partial(self._launch_ready, replica))
+        if watched in replica.arrived and not replica.reducer.buckets:
+            replica.reducer.may_use_views = False  # A second gradient would be added to a buffer in flight.
+        replica.arrived[watched] = None
 
-    def _launch_ready(self, reducer: Reducer) -> None:
-        while self._overlaps and reducer.is_next_ready():
-            self._overlaps = len(self._meet(_Status(reducer.number))) == 1
+    def _begin(self, replica: Replica) -> None:
+        replica.graph_task, replica.graph_tasks, self._is_due = current_graph_task(), replica.graph_tasks + 1, True
+        after_backward(self._end_pass)
+        if replica.reducer.launched < replica.reducer.early and not self.group.is_closed:
+            after_node(functools.partial(self._launch_ready, replica))
+
+    def _launch_ready(self, replica: Replica) -> None:
+        while self._overlaps and replica.is_next_ready():
+            self._overlaps = len(self._meet([replica.number])) == 1
             if self._overlaps:
-                reducer.launch_next()
+                replica.reducer.launch_next()
 
     def _end_pass(self) -> None:
-        if not self._is_due:  # A nested pass has queued this too.
+        if not self._is_due:  # Another replica, or a nested pass, has queued this too.
             return
         self._is_due = False
-        if not self.world.is_closed:
-            with profiled("average_gradients") if torch_private.is_profiling() else contextlib.nullcontext():
+        if not self.group.is_closed:
+            with profiled("average_gradients") if is_profiling() else contextlib.nullcontext():
                 self.average()
-        elif (session := active()) and session.world.size > 1:
+        elif (own := session.active()) and own.world.size > 1:
             # After its job a model is an ordinary one, but in a new job it must not silently go its own way.
             raise UsageError(
                 f"at {call_site()}: this model was set up for a job that ended with cm.finalize(), or a closed group. "
@@ -151,109 +122,52 @@ class Averager:
     def average(self, has_joined: bool = False) -> bool:
         """Average the gradients of a pass. A rank that `has_joined` adds zeros. Returns false if all ranks have."""
         self.model.flush()
-        table = self._usage_table(has_joined)
-        used = self._used_parameters(table)
-        small = self._small_gradients(used)
-        checksums = digest([taken.values() for taken in self.checksums]) if self.checksums else None
-        status = _Status(None, digest(table.tobytes()), checksums, has_joined)
+        replicas, uneven = dict(self.replicas.items()), self.uneven
+        reports = {n: replica.report(False) for n, replica in replicas.items() if not has_joined and replica.has_news()}
+        status = [_HAS_JOINED if has_joined else _AT_END, digest(reports), *self.drift.evidence()]
+        statuses = self._meet(status)
+        while any(other[0] >= 0 for other in statuses):
+            statuses = self._meet(status)
+        self._overlaps, places = True, {other[0] for other in statuses}
+        if places == {_HAS_JOINED}:
+            return False
+        uneven.update(all_gather(has_joined, group=self.group, tag="join") if _HAS_JOINED in places else ())
+        if any(other[1] != status[1] for other in statuses):
+            reports = self._merge(replicas, list(reports), has_joined)
+        self.drift.weigh([] if uneven.joined else [other[2:] for other in statuses], reports)
         with torch.no_grad():
-            flat = torch_private.flatten(small) if small else _NO_GRADIENTS
-            means = self._meet(status, flat)
-            while any(other.proposal is not None for other in means):
-                means = self._meet(status, flat)
-            self._overlaps, self.checksums = True, []
-            self.drifts += len({other.checksums for other in means} - {None}) > 1
-            if all(other.has_joined for other in means):
-                return False
-            is_uneven = any(other.has_joined for other in means)
-            self.uneven.update(all_gather(has_joined, group=self.world, tag="join") if is_uneven else ())
-            if any(other.usage != status.usage for other in means):
-                all_reduce(table, "max", inplace=True, group=self.world, tag="used parameters")
-                used = self._used_parameters(table)
-            self._used = {state for state in self._used if state.is_paused()}
-            self.passes += 1
-            for parameter in used.values() if has_joined else ():
-                parameter.grad = None
-            if small and len(means) == 1:
-                torch_private.copy_each(small, torch_private.unflatten(means[status], small))
-            else:
-                self._reduce(used, table)
-            self._complete(used, table)
+            for number, report in reports.items():
+                replica = replicas[number]
+                first = next(iter(replica.arrived), replica.watched[-1])
+                uneven.record(replica.average(report, uneven.src, uneven.factor, has_joined))
+                self.ending.after_pass(replica, first)
+        for number, report in reports.items():
+            replicas[number].check(report)
+        if not uneven.joined:
+            self.drift.after_pass()
         return True
 
-    def _meet(self, status: _Status, gradients: torch.Tensor = _NO_GRADIENTS) -> dict[_Status, torch.Tensor]:
-        """Each status that some rank has, with the mean of those ranks' gradients. It is quickest if all have one."""
-        own: dict[Any, torch.Tensor] = {tuple(status): gradients}
+    def _merge(self, replicas: dict[int, Replica], used: list[int], has_joined: bool) -> dict[int, bytes]:
+        """The maximum of the ranks' reports. A model that one rank has freed is garbage on the others."""
+        options: Any = {"group": self.group, "tag": "used parameters"}
+        uses, holdings = zip(*all_gather((used, list(replicas)), **options), strict=True)
+        held = set(replicas).intersection(*holdings)
+        for number in replicas.keys() - held:
+            del self.replicas[number]
+        numbers = sorted(held & set().union(*uses))
+        tables = [np.frombuffer(replicas[number].report(has_joined), np.uint8) for number in numbers]
+        return dict(zip(numbers, map(bytes, all_reduce(tables, "max", **options)), strict=True))
+
+    def catch_up(self) -> None:
+        """All ranks have joined. Those that did so early have taken fewer steps, which is no drift."""
+        self.uneven.catch_up()
+        self.drift.steps = 0
+
+    def _meet(self, status: list[int]) -> list[list[int]]:
         try:
-            means = all_reduce(own, "mean", missing="skip", group=self.world, tag="backward")
+            return meet(self.group, "backward", status)
         except MismatchError:
             self._overlaps = True
-            for reducer in self._reducers:
-                reducer.restart()
+            for replica in list(self.replicas.values()):
+                replica.give_up_pass()
             raise
-        return {_Status(*key): mean for key, mean in means.items()}
-
-    def _used_parameters(self, table: np.ndarray) -> dict[ParameterState, torch.Tensor]:
-        states = [self._states[number] for number in np.flatnonzero(table[0]).tolist()]
-        return {state: parameter for state in states if (parameter := state.parameter()) is not None}
-
-    def _small_gradients(self, used: dict[ParameterState, torch.Tensor]) -> list[torch.Tensor]:
-        """All the gradients, if they are few and plain enough to travel with the meeting, which saves a call."""
-        gradients: list[Any] = [parameter.grad for parameter in used.values()]
-        if any(state.wire_dtype or (state.replica and state.replica.reducer) for state in used):
-            return []
-        kinds = {
-            (gradient.dtype, gradient.is_cpu and not (gradient.is_sparse or is_dtensor(gradient)))
-            for gradient in gradients
-        }
-        is_plain = len(kinds) == 1 and kinds.pop()[1]
-        return gradients if is_plain and sum([gradient.nbytes for gradient in gradients]) <= SMALL_BYTES else []
-
-    def _usage_table(self, has_joined: bool) -> np.ndarray:
-        """For each parameter: how this rank has used it, and the two flags of `Bucket.report`."""
-        usage, stale, in_flight = (bytearray(self.count) for _ in range(3))
-        for state in () if has_joined else self._used:
-            if not state.is_paused() and (parameter := state.parameter()) is not None:
-                usage[state.number] = usage_of(parameter)
-        for reducer in self._reducers:
-            for bucket in reducer.buckets[: reducer.launched]:
-                bucket.report(stale, in_flight)
-        return np.frombuffer(usage + stale + in_flight, np.int8).reshape(3, self.count)
-
-    def _reduce(self, used: dict[ParameterState, torch.Tensor], table: np.ndarray) -> None:
-        usage, stale, _ = table.tolist()
-        bucketed: dict[Reducer, dict[ParameterState, torch.Tensor]] = {reducer: {} for reducer in self._reducers}
-        unbucketed: dict[torch.dtype | None, list[tuple[torch.Tensor, int]]] = {}
-        for state, parameter in used.items():
-            reducer = state.replica and state.replica.reducer
-            if reducer and usage[state.number] == DENSE and not stale[state.number]:
-                bucketed.setdefault(reducer, {})[state] = parameter
-            else:
-                unbucketed.setdefault(state.wire_dtype, []).append((parameter, usage[state.number]))
-        for reducer in sorted(bucketed, key=lambda reducer: reducer.number):
-            reducer.launch_rest(bucketed[reducer], self.uneven.src)
-            reducer.finish(bucketed[reducer])
-        self._reducers = set()
-        for wire_dtype, parameters in unbucketed.items():
-            average_gradients(parameters, self.world, wire_dtype)
-
-    def _complete(self, used: dict[ParameterState, torch.Tensor], table: np.ndarray) -> None:
-        replicas = dict.fromkeys(state.replica for state in used if state.replica)
-        for replica in replicas:
-            replica.broadcast_buffers(self.uneven.src)
-        self.uneven.record(used)
-        for state, parameter in used.items():
-            state.mark_averaged(parameter.grad)  # type: ignore[arg-type]
-
-        # A stale gradient is averaged again, unless some rank's own has been overwritten by the first attempt.
-        if lost := np.flatnonzero(table.all(0)).tolist():
-            raise UsageError(
-                f"rank {self.world.global_rank}, at {call_site()}: the gradient of "
-                f"{self._states[lost[0]].name} changed while it was being averaged. "
-                "Leave gradient_as_bucket_view=True out of cm.auto_model."
-            )
-        # A search costs too much for every step. A parameter that was replaced shows as a change in what is used.
-        if (pattern := hash(table[0].tobytes())) != self._searched_for or self.passes % _SEARCH_EVERY == 0:
-            for replica in replicas:
-                replica.check_parameters()
-            self._searched_for = pattern

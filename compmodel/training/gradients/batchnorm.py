@@ -4,8 +4,9 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from compmodel.api import GroupLike, all_gather
+from compmodel.api import GroupLike, all_gather, barrier
 from compmodel.reporting import name_type
+from compmodel.runtime.session import current
 
 
 class _Members:
@@ -62,6 +63,25 @@ def synchronize_batch_norms(model: nn.Module, group: GroupLike) -> None:
         norm.__class__ = SyncBatchNorm
         if group is not None:
             norm.members = _Members(group)  # type: ignore[assignment]
+
+
+def check_sync_batch_norms(module: nn.Module) -> None:
+    """Put a checked call before each collective of torch's `SyncBatchNorm`, which would hang without a rank."""
+    for part in module.modules():
+        if isinstance(part, nn.SyncBatchNorm) and part.process_group is None and not hasattr(part, "_is_checked"):
+            part._is_checked = True  # type: ignore[assignment]
+            part.register_forward_pre_hook(_before_batch_norm)
+            part.register_forward_hook(_after_batch_norm)
+
+
+def _before_batch_norm(norm: nn.Module, inputs: object) -> None:
+    if norm.training and current.world:
+        barrier(tag="SyncBatchNorm")
+
+
+def _after_batch_norm(norm: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+    if norm.training and current.world and output.requires_grad:
+        output.register_hook(lambda _: barrier(tag="backward of SyncBatchNorm"))
 
 
 def _statistics(values: torch.Tensor, group: GroupLike) -> tuple[torch.Tensor, torch.Tensor, int]:

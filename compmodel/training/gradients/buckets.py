@@ -1,30 +1,32 @@
-"""Averages a model's gradients in buckets over one of torch's process groups, while its backward pass is still running.
+"""One replica's gradients in buckets, which may leave while its backward pass is still running.
 
-This does the job of DDP's own reducer, which cannot wait for the ranks' agreement or go on after an error.
-Nothing here starts a transfer on its own: the averager calls `launch_next` and `launch_rest` once all ranks agree.
+Nothing here starts a transfer on its own: the averager calls `launch_next` and `average` once all ranks agree.
+Work for each parameter is done in comprehensions and torch's calls on lists, since a GPU waits for it.
 """
 
+import operator
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from compmodel import limits, torch_private
+from compmodel import limits
 from compmodel.api import all_reduce, broadcast
 from compmodel.collectives.group import Group
-from compmodel.training.gradients.autograd import accumulator_of
-from compmodel.training.gradients.parameters import ParameterState
-from compmodel.training.gradients.reduction import dense_gradient
+from compmodel.torch_private import copy_each, unflatten, version
+from compmodel.training.gradients.checksums import word_sum
+from compmodel.training.gradients.parameters import Watched
+from compmodel.training.gradients.reduction import DENSE, FUSED_ELEMENTS, average_gradients, dense_gradient
+from compmodel.wire.buffers.memory import address_of
 
-CommHook = Callable[["GradBucket"], "torch.futures.Future[Any]"]
-
-# The first bucket is small, so that the transfers start early.
-_FIRST_BUCKET_BYTES = limits.MIB
+# DDP's. The first bucket is small, so that the transfers start early.
+CAPACITIES = [limits.MIB, 25 * limits.MIB]
 # How long a rank waits for a hook before it looks whether its peers are alive.
 _POLL_SECONDS = 0.5
+_kind_of = operator.attrgetter("dtype", "device", "shape")
 
 
 @dataclass
@@ -52,215 +54,217 @@ class GradBucket:
         return self._parameters
 
     def gradients(self) -> list[torch.Tensor]:
-        return list(torch_private.unflatten(self._buffer, self._parameters))
+        return list(unflatten(self._buffer, self._parameters))
 
 
 class Bucket:
-    """One buffer for the gradients of several parameters of one kind."""
+    """One buffer for several gradients of one dtype and device."""
 
-    def __init__(self, members: Sequence[tuple[ParameterState, torch.Tensor, Sequence[int]]]) -> None:
-        """`members` has each parameter's state, the parameter, and its strides in the buffer."""
-        first_state, first, _ = members[0]
-        self.kind = _kind(first_state, first)
-        self._buffer = first.new_zeros(sum(parameter.numel() for _, parameter, _ in members))
-        self.views: dict[ParameterState, torch.Tensor] = {}
-        offset = 0
-        for state, parameter, strides in members:
+    def __init__(self, members: Sequence[tuple[Watched, torch.Tensor, Sequence[int]]]) -> None:
+        """`members` has each parameter's record, its gradient, and its strides in the buffer."""
+        self.members, self.wire_dtype = [watched for watched, _, _ in members], members[0][0].wire_dtype
+        self.buffer = members[0][1].new_zeros(sum(gradient.numel() for _, gradient, _ in members))
+        self.views, offset = list[torch.Tensor](), 0
+        for _, gradient, strides in members:
             # Through `data`, so that each view counts only the writes that are made through it.
-            self.views[state] = self._buffer.as_strided(parameter.shape, strides, offset).data
-            state.bucket = self
-            offset += parameter.numel()
-        self.future: Any = None
-        """A hook's future, or else torch's `Work`."""
-        self._carried = self._buffer
-        self._sent: dict[ParameterState, tuple[torch.Tensor, int]] = {}
+            self.views.append(self.buffer.as_strided(gradient.shape, strides, offset).data)
+            offset += gradient.numel()
+        self.pending: Callable[[], Any] | None = None
+        """Waits for the transfer, and returns the tensor with the means."""
+        self._sent: list[Any] = []
 
-    def _members(self) -> Iterator[tuple[ParameterState, torch.Tensor, torch.Tensor]]:
-        for state, view in self.views.items():
-            if state.bucket is self and (parameter := state.parameter()) is not None:
-                yield state, parameter, view
+    def gradients(self) -> list[Any]:
+        """Of the members, as they are now."""
+        return [None if (parameter := watched.parameter()) is None else parameter.grad for watched in self.members]
 
-    def fill(self, scale: float, uses_views: bool) -> None:
-        """Put the gradients, times `scale`, into the buffer. With `uses_views`, those become the gradients."""
-        gradients = {
-            state: gradient
-            for state, parameter, _ in self._members()
-            if (gradient := parameter.grad) is not None and not gradient.is_sparse
-        }
-        if self._buffer.is_cpu:  # The fewest passes over the memory.
-            for state, gradient in gradients.items():
-                torch.mul(gradient, scale, out=self.views[state])
-        else:  # The fewest kernels.
-            torch_private.copy_each([self.views[state] for state in gradients], list(gradients.values()))
-            if scale != 1:
-                self._buffer.mul_(scale)
-        for state in self.views.keys() - gradients.keys():
-            self.views[state].zero_()
-        for state, parameter, view in self._members() if uses_views else ():
-            if state in gradients and _can_replace(view, gradients[state]):
-                parameter.grad = gradients[state] = view
-        self._sent = {state: (gradient, torch_private.version(gradient)) for state, gradient in gradients.items()}
+    def fill(self, uses_views: bool) -> None:
+        """Copy the gradients into the buffer. With `uses_views`, the copies become the gradients."""
+        views, sources = [], []
+        for watched, view, gradient in zip(self.members, self.views, self.gradients(), strict=True):
+            if gradient is None or gradient.is_sparse:
+                view.zero_()
+            elif gradient is not view:
+                views.append(view)
+                sources.append(gradient)
+                if uses_views and _kind_of(view) == _kind_of(gradient) and not gradient.requires_grad:
+                    watched.parameter().grad = view  # type: ignore[union-attr]
+        copy_each(views, sources)
 
-    def launch(self, hook: CommHook | None, process_group: Any, index: int, is_last: bool) -> None:
-        """Start averaging the buffer."""
-        if hook:
-            parameters = [view if (p := state.parameter()) is None else p for state, view in self.views.items()]
-            self.future = hook(GradBucket(index, is_last, self._buffer, parameters))
-            return
-        carried = self._buffer
-        if (wire_dtype := self.kind[2]) and carried.is_floating_point():
-            carried = carried.to(wire_dtype)
-        self.future, self._carried = dist.all_reduce(carried, group=process_group, async_op=True), carried
+    def remember(self) -> None:
+        """Note which gradients have left while their pass goes on."""
+        self._sent = [(gradient, gradient is not None and version(gradient)) for gradient in self.gradients()]
 
     def report(self, stale: bytearray, in_flight: bytearray) -> None:
-        """Flag, by number, the gradients that have changed since they were sent, and those that lie in the buffer."""
-        for state, parameter, view in self._members():
-            sent, version = self._sent.get(state, (None, 0))
-            gradient = parameter.grad
-            stale[state.number] = gradient is not sent or (sent is not None and torch_private.version(sent) != version)
-            in_flight[state.number] = gradient is view and self.future is not None
+        """Flag, by index, the gradients that have changed since they left, and those that lie in the buffer."""
+        for watched, view, now, (sent, then) in zip(
+            self.members, self.views, self.gradients(), self._sent, strict=True
+        ):
+            stale[watched.index] = now is not sent or (sent is not None and version(sent) != then)
+            in_flight[watched.index] = now is view and self.pending is not None
 
     def wait(self) -> None:
         """Have the means in the buffer. On a GPU only the current stream waits."""
-        if self.future:
-            result, self.future = self.future.wait(), None
-            result = self._carried if result is True else result if isinstance(result, torch.Tensor) else result[0]
-            self._carried = self._buffer
-            if result.data_ptr() != self._buffer.data_ptr():
-                self._buffer.copy_(result)
+        pending, self.pending = self.pending, None
+        if pending and (means := pending()).data_ptr() != self.buffer.data_ptr():
+            self.buffer.copy_(means)
 
-    def deliver(self, wanted: Mapping[ParameterState, object]) -> None:
-        """Write the means to the gradients of the `wanted` parameters."""
-        pairs = [(dense_gradient(parameter), view) for state, parameter, view in self._members() if state in wanted]
-        copies = [pair for pair in pairs if pair[0] is not pair[1]]
-        torch_private.copy_each([gradient for gradient, _ in copies], [view for _, view in copies])
-        self._sent = {}
+    def deliver(self, wanted: Sequence[torch.Tensor | None]) -> None:
+        """Write the means to the `wanted` gradients, which are listed by index."""
+        targets, views, self._sent = [], [], []
+        for watched, view in zip(self.members, self.views, strict=True):
+            if (gradient := wanted[watched.index]) is not None and watched.parameter().grad is not view:  # type: ignore[union-attr]
+                targets.append(gradient)
+                views.append(view)
+        copy_each(targets, views)
 
 
 class Reducer:
-    """The buckets of one model, in the order in which its gradients arrived when they were first used."""
+    """The buckets of one replica, in the order in which its gradients arrived when they were first used."""
 
-    def __init__(self, world: Group, number: int, capacities: Sequence[int], uses_views: bool) -> None:
-        self.number = number
-        """The same on every rank."""
-        self.hook: CommHook | None = None
-        self.process_group: Any = None
-        """It carries the buckets, unless a hook does."""
-        self.may_overlap: bool | None = None
-        """Whether the model's backward pass makes no collective, which ranks could reach at unlike points."""
-        self.accumulators: Callable[[], dict[ParameterState, Any] | None] = lambda: None
-        """Held weakly, since each node holds its parameter."""
+    def __init__(self, group: Group, watched: Sequence[Watched]) -> None:
+        self.capacities, self.uses_views, self.may_use_views = CAPACITIES, False, True
+        self.hook: Callable[[GradBucket], Any] | None = None
+        self.hook_total: Any = 0
+        """A checksum of all that the hook has returned. If it differs, the hook lets the ranks differ on purpose."""
+        self.nccl: Any = None
+        """The process group for buckets on a GPU. Its transfers run on a stream of their own."""
+        self.may_overlap = False
+        """Whether the backward pass makes no collective, which ranks could reach at unlike points."""
         self.buckets: list[Bucket] = []
-        self.launched = 0
-        """How many buckets are on their way. It is the same on every rank, also after a pass that failed."""
-        self._world, self._capacities, self._uses_views = world, capacities, uses_views
-        self._arrived: dict[ParameterState, None] = {}
-        self._awaited: list[ParameterState] | None = None
-        self._graph_tasks: set[int] = set()
-        self._is_reentrant = False
-
-    def on_gradient(self, state: ParameterState, graph_task: int) -> None:
-        """Count a gradient as ready."""
-        self._graph_tasks.add(graph_task)
-        if not self.buckets and state in self._arrived:  # The second gradient would be added to a buffer in flight.
-            self._uses_views = False
-        self._arrived[state] = None
-
-    def is_next_ready(self) -> bool:
-        """Whether the next bucket has all the gradients that it will get. The last waits for the pass's end."""
-        if not self.may_overlap or self.launched + 1 >= len(self.buckets):
-            return False
-        if self._awaited is None:
-            self._awaited = list(self.buckets[self.launched].views)
-        while self._awaited and (self._awaited[-1] in self._arrived or not self._is_expected(self._awaited[-1])):
-            self._awaited.pop()
-        return not self._awaited
-
-    def _is_expected(self, state: ParameterState) -> bool:
-        """A wrong answer costs only time: a gradient that comes after its bucket has left is averaged at the end."""
-        if (parameter := state.parameter()) is None or not parameter.requires_grad:
-            return False
-        # The parts of a graph that reentrant checkpointing builds later cannot be seen.
-        if self._is_reentrant or (accumulators := self.accumulators()) is None:
-            return True
-        if state not in accumulators:
-            accumulators[state] = accumulator_of(parameter)
-        return torch_private.will_execute(accumulators[state])
+        self.early = self.launched = 0
+        """How many buckets may leave during a pass, and how many have. All ranks agree, also after a failed pass."""
+        self.is_outdated = False
+        """Whether a setting has changed on which the buckets depend."""
+        self._group, self._watched = group, watched
+        self._kinds: dict[int, object] = {}
+        """By index, for the gradients that have been given a place."""
+        self._unbucketed: list[int] = []
+        self._futures: list[Any] = []
 
     def launch_next(self) -> None:
-        """Start the next bucket."""
+        """Start the next bucket, during the pass."""
         bucket = self.buckets[self.launched]
         with torch.no_grad():
-            # Divided before the sum, which may overflow in half precision. A hook does that itself.
-            bucket.fill(1 if self.hook else 1 / self._world.size, self._uses_views)
-            bucket.launch(self.hook, self.process_group, self.launched, bucket is self.buckets[-1])
-        self.launched, self._awaited = self.launched + 1, None
+            self._launch(bucket)
+        bucket.remember()
+        self.launched += 1
 
-    def launch_rest(self, used: Mapping[ParameterState, torch.Tensor], src: int) -> None:
-        """Start the remaining buckets. Parameters that have none get new ones, in the order of rank `src`."""
-        new = {s.number: (s, p) for s, p in used.items() if s.bucket is None or s.bucket.kind != _kind(s, p)}
-        if new:
-            order = dict.fromkeys([*(state.number for state in self._arrived if state.number in new), *reversed(new)])
-            layout = [(number, torch.empty_like(new[number][1], device="meta").stride()) for number in order]
-            layout, self.may_overlap = broadcast((layout, self.may_overlap), src, group=self._world, tag="buckets")
-            self._add_buckets([(*new[number], strides) for number, strides in layout])
-        waiting = self.buckets[self.launched :]
-        for state, parameter in used.items():
-            if state.bucket in waiting:
-                dense_gradient(parameter)
-        for _ in waiting if used else ():
-            self.launch_next()
+    def average(self, usage: bytes, stale: bytes, arrived: Sequence[Watched], src: int) -> list[Any]:
+        """Average all that is left, by the `usage` of all ranks. Returns the parameters, or `None` for unused ones."""
+        used: list[Any] = [watched.parameter() if how else None for watched, how in zip(self._watched, usage)]  # noqa: B905
+        dense: list[Any] = [parameter.grad if how == DENSE else None for parameter, how in zip(used, usage)]  # noqa: B905
+        kinds = {}
+        for index, gradient in enumerate(dense):
+            if usage[index] == DENSE:
+                if gradient is None or gradient.is_sparse:
+                    gradient = dense[index] = dense_gradient(used[index])  # noqa: PLW2901
+                kinds[index] = _kind_of(gradient)
+        if self.is_outdated or not kinds.items() <= self._kinds.items():
+            self._place(kinds, dense, arrived, src)
 
-    def _add_buckets(self, members: Sequence[tuple[ParameterState, torch.Tensor, Sequence[int]]]) -> None:
-        filling, sizes = dict[object, list[Any]](), dict[object, int]()
-        for member in members:
-            kind = _kind(*member[:2])
-            filling.setdefault(kind, []).append(member)
-            sizes[kind] = sizes.get(kind, 0) + member[1].nbytes
-            if sizes[kind] >= self._capacities[min(len(self.buckets), len(self._capacities) - 1)]:
-                self.buckets.append(Bucket(filling.pop(kind)))
-                sizes[kind] = 0
-        self.buckets += map(Bucket, filling.values())
-
-    def finish(self, wanted: Mapping[ParameterState, object]) -> None:
-        """Wait for the launched buckets, write their means to the `wanted` gradients, and prepare for the next pass."""
-        launched = self.buckets[: self.launched]
-        if self.hook and launched and not (launched[0].kind[1].type == "cuda" and "nccl" in dist.get_backend_config()):
-            self._wait_for_hooks([bucket.future for bucket in launched if bucket.future])
-        self._is_reentrant = len(self._graph_tasks) > 1
-        self.restart()
+        # What no bucket carries is reduced where it lies, in one call with the buckets that need no carrier.
+        rest: dict[torch.dtype | None, tuple[list[Any], list[torch.Tensor]]] = {}
+        alone = {*self._unbucketed, *(i for i, how in enumerate(usage) if how and (how != DENSE or stale[i]))}
+        for index in sorted(alone):
+            dense[index] = None
+            if usage[index]:
+                rest.setdefault(self._watched[index].wire_dtype, ([], []))[0].append((used[index], usage[index]))
+        sent = self.buckets[: self.launched]
+        for bucket in self.buckets[self.launched :] if kinds else ():
+            if self.hook or any(dense[watched.index] is not None for watched in bucket.members):
+                sent.append(bucket)
+                if self.hook or (self.nccl and bucket.buffer.is_cuda):
+                    self._launch(bucket)
+                else:
+                    bucket.fill(self.uses_views and self.may_use_views)
+                    rest.setdefault(bucket.wire_dtype, ([], []))[1].append(bucket.buffer)
         self.launched = 0
-        for bucket in launched:
+        self._wait_for_hooks()
+        for wire_dtype, (parameters, buffers) in rest.items():
+            average_gradients(parameters, self._group, wire_dtype, buffers)
+        for bucket in sent:
             bucket.wait()
-            bucket.deliver(wanted)
-        self.buckets = [bucket for bucket in self.buckets if any(state.bucket is bucket for state in bucket.views)]
+            bucket.deliver(dense)
+        return used
 
-    def restart(self) -> None:
-        """Forget which gradients have arrived, and make it safe for the program to write to them."""
-        self._arrived, self._awaited, self._graph_tasks = {}, None, set()
-        for bucket in self.buckets if self._uses_views else ():
-            bucket.wait()
+    def _launch(self, bucket: Bucket) -> None:
+        bucket.fill(self.uses_views and self.may_use_views)
+        buffer, wire_dtype = bucket.buffer, bucket.wire_dtype
+        if self.hook:
+            pairs = zip(bucket.members, bucket.views, strict=True)
+            parameters = [view if (parameter := watched.parameter()) is None else parameter for watched, view in pairs]
+            future = self.hook(GradBucket(self.buckets.index(bucket), bucket is self.buckets[-1], buffer, parameters))
+            bucket.pending = lambda: self._from_hook(future.wait())
+            self._futures += [] if self.nccl else [future]
+        elif self.nccl and buffer.is_cuda:
+            buffer.div_(self._group.size)  # Before the sum, which may overflow in half precision.
+            carried = buffer.to(wire_dtype) if wire_dtype and buffer.is_floating_point() else buffer
+            work = dist.all_reduce(carried, group=self.nccl, async_op=True)
+            bucket.pending = lambda: (work.wait(), carried)[1]
+        else:
+            options: Any = {"wire_dtype": wire_dtype, "group": self._group, "tag": "gradients"}
+            bucket.pending = all_reduce(buffer, "mean", inplace=True, async_op=True, **options).result
 
-    def _wait_for_hooks(self, futures: Sequence["torch.futures.Future[Any]"]) -> None:
+    def _from_hook(self, result: Any) -> torch.Tensor:
+        means: torch.Tensor = result if isinstance(result, torch.Tensor) else result[0]
+        self.hook_total = word_sum(means) + self.hook_total
+        return means
+
+    def _wait_for_hooks(self) -> None:
         """A hook may use gloo, which tells only the neighbours of a rank that dies. A checked call tells every rank."""
+        futures, self._futures = self._futures, []
         events = [threading.Event() for _ in futures]
         for future, event in zip(futures, events, strict=True):
-            future.add_done_callback(lambda _, event=event: event.set())  # type: ignore[misc]
-        while not all_reduce(all(e.wait(_POLL_SECONDS) for e in events), "all", group=self._world, tag="buckets"):
+            future.add_done_callback(lambda _, event=event: event.set())
+        while events and not all_reduce(
+            all(event.wait(_POLL_SECONDS) for event in events), "all", group=self._group, tag="gradients"
+        ):
             pass
 
+    def _place(self, kinds: dict[int, object], dense: list[Any], arrived: Sequence[Watched], src: int) -> None:
+        """Find places for the gradients that have none, in the order of rank `src`."""
+        if self.is_outdated or any(self._kinds.get(index, kind) != kind for index, kind in kinds.items()):
+            for bucket in self.buckets:
+                bucket.wait()
+            self.buckets, self._kinds, self._unbucketed = [], {}, []
+            self.early, self.launched, self.is_outdated = 0, 0, False
+        new = [index for index in kinds if index not in self._kinds]
+        # A DTensor, or a tensor on a device such as XLA, has no views of memory.
+        plain = [index for index in new if type(dense[index]) is torch.Tensor and address_of(dense[index])]
+        self._kinds |= kinds
+        self._unbucketed += sorted(set(new).difference(plain))
+        # Shared memory keeps a core busy, so there a transfer beside the pass would gain nothing.
+        is_at_once = self._group.uses_shared_memory or sum(dense[i].nbytes for i in plain) < self.capacities[0]
+        if is_at_once and all(dense[index].is_cpu for index in plain) and not (self.hook or self.uses_views):
+            layout, overlaps = [(index, _strides(dense[index], torch.contiguous_format)) for index in plain], False
+        else:
+            places = {watched.index: place for place, watched in enumerate(arrived)}
+            plain.sort(key=lambda index: (places.get(index, len(places)), -index))
+            layout = [(index, _strides(self._watched[index].parameter(), torch.preserve_format)) for index in plain]
+            layout, overlaps = broadcast((layout, self.may_overlap), src, group=self._group, tag="buckets")
+        members = [(self._watched[index], dense[index], strides) for index, strides in layout]
+        parts = self._cut(members)
+        early = parts[:-1] if overlaps else []
+        late = parts[len(early) :]
+        if not (self.hook or self.uses_views or self.nccl):  # A large gradient that leaves at the end needs no copy.
+            members = [member for part in late for member in part]
+            self._unbucketed += [watched.index for watched, large, _ in members if large.numel() > FUSED_ELEMENTS]
+            late = self._cut([member for member in members if member[1].numel() <= FUSED_ELEMENTS])
+        self.early = len(self.buckets) + len(early) if overlaps else self.early
+        self.buckets += map(Bucket, early + late)
 
-def capacities_of(ddp: Any) -> list[int]:
-    """The sizes in bytes that DDP's options give its buckets. The last one repeats."""
-    # On a CPU the computation stands still during a meeting, which costs more than an early start saves.
-    first = [] if ddp.device_type == "cpu" else [min(_FIRST_BUCKET_BYTES, ddp.bucket_bytes_cap)]
-    return getattr(ddp, "bucket_bytes_cap_list", None) or [*first, ddp.bucket_bytes_cap]
+    def _cut(self, members: Sequence[tuple[Watched, torch.Tensor, Any]]) -> list[list[Any]]:
+        full, filling, sizes = list[Any](), dict[object, list[Any]](), dict[object, int]()
+        for member in members:
+            watched, gradient, _ = member
+            kind = gradient.dtype, gradient.device, watched.wire_dtype
+            filling.setdefault(kind, []).append(member)
+            sizes[kind] = sizes.get(kind, 0) + gradient.nbytes
+            if sizes[kind] >= self.capacities[min(len(self.buckets) + len(full), len(self.capacities) - 1)]:
+                full.append(filling.pop(kind))
+                sizes[kind] = 0
+        return [*full, *filling.values()]
 
 
-def _kind(state: ParameterState, parameter: torch.Tensor) -> tuple[torch.dtype, torch.device, torch.dtype | None]:
-    return parameter.dtype, parameter.device, state.wire_dtype
-
-
-def _can_replace(view: torch.Tensor, gradient: torch.Tensor) -> bool:
-    same_layout = (view.dtype, view.device, view.stride()) == (gradient.dtype, gradient.device, gradient.stride())
-    return same_layout and not gradient.requires_grad
+def _strides(tensor: Any, memory_format: torch.memory_format) -> tuple[int, ...]:
+    return torch.empty_like(tensor, device="meta", memory_format=memory_format).stride()

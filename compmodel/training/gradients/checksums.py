@@ -1,58 +1,78 @@
 """Finds a tensor that differs between the ranks, without sending those that do not."""
 
+import array
 import functools
 import hashlib
 import marshal
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from compmodel import torch_private
-from compmodel.api import all_gather, all_reduce, broadcast
+from compmodel.api import all_gather, broadcast
+from compmodel.collectives.call import Call
 from compmodel.collectives.group import Group
+from compmodel.collectives.signature import Finish, Operation
+from compmodel.wire.buffers.memory import bytes_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16}
 _BLOCK_ELEMENTS = 1 << 22
 
 
 class Checksums:
-    """A number for each of some tensors, by their keys. Taking them does not wait for a GPU.
+    """A number for each of some tensors. Taking them does not wait for a GPU.
 
     With `by_norm` it is the tensor's norm. That is several times quicker, but blind to signs and to order.
     """
 
-    def __init__(self, tensors: Mapping[int, torch.Tensor | None], by_norm: bool = False) -> None:
-        self._missing = [key for key, tensor in tensors.items() if tensor is None]
-        by_kind: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
-        for key, tensor in tensors.items():
-            if tensor is not None:
-                by_kind.setdefault((tensor.device, tensor.dtype), {})[key] = tensor
-        self._parts: list[tuple[list[int], torch.Tensor, Any]] = []
-        for (device, _), alike in by_kind.items():
+    def __init__(self, tensors: Sequence[torch.Tensor], by_norm: bool = False) -> None:
+        self._values: list[Any] = []
+        self._sums = self._arrival = None
+        dense = [tensor.detach().coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+        if not by_norm and not any(tensor.is_cuda for tensor in dense):
+            self._values = list(map(_crc, dense))
+        elif dense:
             with torch.no_grad():
-                dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in alike.values()]
-                sums = torch.stack(list(torch_private.norm_each(dense) if by_norm else map(_checksum, dense)))
-            sums = sums.to("cpu", non_blocking=sums.is_cuda)
-            arrival = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
-            self._parts.append((list(alike), sums, arrival))
+                sums = torch_private.norm_each(dense) if by_norm else list(map(_fletcher, dense))
+                device = next((tensor.device for tensor in dense if tensor.is_cuda), sums[0].device)
+                joined = torch.stack([one if one.device == device else one.to(device) for one in sums])
+            self._sums = joined.to("cpu", non_blocking=joined.is_cuda)
+            self._arrival = torch.cuda.current_stream(device).record_event() if joined.is_cuda else None
 
-    def values(self) -> dict[int, str]:
-        """The checksums as text, in which NaN equals NaN."""
-        values = dict.fromkeys(self._missing, "")
-        for keys, sums, arrival in self._parts:
-            if arrival:
-                arrival.synchronize()
-            values.update(zip(keys, map(repr, sums.tolist()), strict=True))
-        return values
+    def has_arrived(self) -> bool:
+        """Whether `values` would not wait."""
+        return self._arrival is None or bool(self._arrival.query())
+
+    def values(self) -> list[Any]:
+        """The numbers, in order."""
+        if self._arrival:
+            self._arrival.synchronize()
+        return self._values if self._sums is None else self._sums.tolist()
 
 
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """Fletcher's, in blocks. It depends on the order of the elements, and integers add up the same on every device."""
-    flat = (tensor if tensor.is_cuda else tensor.cpu()).detach().resolve_conj().contiguous().view(-1)
-    words = flat.view(_INTEGERS.get(flat.itemsize, torch.int32)) if len(flat) else flat.new_zeros(1, dtype=torch.int32)
-    sums: list[torch.Tensor] = [block.cumsum(0, dtype=torch.int32).sum() for block in words.split(_BLOCK_ELEMENTS)]
+def _crc(tensor: torch.Tensor) -> int:
+    if (span := bytes_of(tensor)) is None:
+        span = bytes_of(tensor := tensor.detach().cpu().resolve_conj().resolve_neg().contiguous())
+    return zlib.crc32(span or b"")
+
+
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().resolve_conj().contiguous().view(-1)
+    return flat.view(_INTEGERS.get(flat.itemsize, torch.int32)) if len(flat) else flat.new_zeros(1, dtype=torch.int32)
+
+
+def _fletcher(tensor: torch.Tensor) -> torch.Tensor:
+    """In blocks. It depends on the order of the elements."""
+    sums = [block.cumsum(0, dtype=torch.int32).sum() for block in _words(tensor).split(_BLOCK_ELEMENTS)]
     return functools.reduce(torch.add, sums)
+
+
+def word_sum(tensor: torch.Tensor) -> torch.Tensor:
+    """The cheapest checksum, on the tensor's own device."""
+    words = _words(tensor)
+    return words.sum(dtype=words.dtype).long()
 
 
 def digest(value: Any) -> int:
@@ -61,31 +81,52 @@ def digest(value: Any) -> int:
     return int.from_bytes(hashlib.blake2b(marshal.dumps(value, 2), digest_size=7).digest(), "little")
 
 
-def find_difference(
-    tensors: Mapping[int, torch.Tensor | None], by_norm: bool, group: Group, tag: str
-) -> tuple[int, list[int]] | None:
-    """The first key whose tensors differ by more than rounding, and the ranks that differ from its first holder."""
-    own = Checksums(tensors, by_norm).values()
-    if len(all_reduce({digest(own): torch.empty(0, device="cpu")}, missing="skip", group=group, tag=tag)) == 1:
+def _meet(call: Call, numbers: Sequence[int]) -> Finish:
+    payloads = call.agree(array.array("q", numbers).tobytes())
+    return lambda: [array.array("q", payload).tolist() for payload in dict.fromkeys(map(bytes, payloads))]
+
+
+_MEETING = Operation("average_gradients", _meet)
+
+
+def meet(group: Group, tag: str, numbers: Sequence[int]) -> list[list[int]]:
+    """The different lists that the ranks pass, in the order of the ranks. It takes one round."""
+    return group.run(_MEETING, (tag,), numbers)  # type: ignore[no-any-return]
+
+
+def find_difference[Key: tuple[int, int]](
+    tensors: Mapping[Key, torch.Tensor | None], group: Group, tag: str, by_norm: bool = False, is_exact: bool = False
+) -> tuple[Key | None, list[int]] | None:
+    """The first key whose tensors differ, and the ranks that differ from its first holder. `None` if all are equal.
+
+    Unless `is_exact`, rounding errors are passed over, and the key is `None` if there is nothing else.
+    """
+    present = {key: tensor for key, tensor in tensors.items() if tensor is not None}
+    values = Checksums(list(present.values()), by_norm).values()
+    if len(meet(group, tag, [digest((list(present), values))])) == 1:
         return None
+    own = dict.fromkeys(tensors, "") | dict(zip(present, map(repr, values), strict=True))  # So NaN equals NaN.
     gathered = dict(zip(group.ranks, all_gather(own, group=group, tag=tag), strict=True))
+    found: tuple[Key | None, list[int]] | None = None
     for key in sorted(set().union(*gathered.values())):
         holders = {rank: checksums[key] for rank, checksums in gathered.items() if key in checksums}
         if len(set(holders.values())) > 1:
-            mine = tensors.get(key)
+            mine, found = tensors.get(key), (None, [])
             reference = broadcast(None if mine is None else mine.detach(), min(holders), group=group, tag=tag)
-            answers = all_gather(key not in tensors or _is_close(mine, reference), group=group, tag=tag)
+            answers = all_gather(key not in tensors or _is_close(mine, reference, is_exact), group=group, tag=tag)
             if not all(answers):
                 return key, [rank for rank, is_close in zip(group.ranks, answers, strict=True) if not is_close]
-    return None
+    return found
 
 
-def _is_close(tensor: torch.Tensor | None, reference: torch.Tensor | None) -> bool:
-    """Ranks on unlike processors round differently."""
+def _is_close(tensor: torch.Tensor | None, reference: torch.Tensor | None, is_exact: bool) -> bool:
+    """Ranks on unlike processors round differently. Half precision is computed in single, and so seldom differs."""
     if tensor is None or reference is None:
         return tensor is reference
     tensor, reference = tensor.detach().to_dense().cpu(), reference.to_dense().cpu()
     if (tensor.shape, tensor.dtype) != (reference.shape, reference.dtype):
         return False
-    scale = reference.abs().nan_to_num(0, 0).max().item() if reference.numel() else 0
+    scale = reference.abs().nan_to_num(0, 0).max().item() if reference.numel() and not is_exact else 0
+    if tensor.itemsize < 4 and (~torch.isclose(tensor, reference, 0, 0, True)).sum() > 1 + tensor.numel() // 100:
+        return False
     return torch.allclose(tensor, reference, 0, scale * torch.finfo(tensor.dtype).eps ** 0.5 / 10, equal_nan=True)

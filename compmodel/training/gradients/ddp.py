@@ -1,204 +1,203 @@
-"""torch's `DistributedDataParallel` around a replica, and the DDPs that the program has made itself.
+"""A replica with the interface of torch's `DistributedDataParallel`, and the DDPs that the program has made itself."""
 
-Our wrapper keeps DDP's forward pass and interface. Its C++ reducer is replaced, so that the averager sees every pass.
-"""
-
+import contextlib
 import functools
 import gc
 import inspect
-import itertools
-import weakref
-from collections.abc import Callable
-from datetime import timedelta
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
-from compmodel.api import assert_same, barrier
-from compmodel.runtime import standalone
-from compmodel.runtime.session import current
-from compmodel.torch_private import IdleReducer, ddp_ignored_names, ddp_without_frozen_sync, never_compiled, store_of
-from compmodel.training.gradients.autograd import accumulator_of, backward_communicates
+from compmodel import limits, torch_private
+from compmodel.api import all_reduce, barrier
+from compmodel.errors import NotSupportedError
+from compmodel.torch_private import current_graph_task, never_compiled
+from compmodel.training.gradients.autograd import backward_communicates
 from compmodel.training.gradients.averager import Averager
 from compmodel.training.gradients.batchnorm import SyncBatchNorm
-from compmodel.training.gradients.buckets import Reducer, capacities_of
-from compmodel.training.gradients.join import JoinHook, join
-from compmodel.training.gradients.parameters import ParameterState, state_of
-from compmodel.training.gradients.reduction import SMALL_BYTES
 from compmodel.training.gradients.replica import Replica
 from compmodel.tree.walker import flatten
 
-DDP_OPTIONS = tuple(inspect.signature(DistributedDataParallel).parameters)[1:]
-# torch 2.13 renamed the option. The first is the one that this torch prefers.
-BUFFER_OPTIONS = [name for name in ("forward_sync_buffers", "broadcast_buffers") if name in DDP_OPTIONS]
+_, *_PARAMETERS = inspect.signature(DistributedDataParallel).parameters.values()
+DDP_OPTIONS = {parameter.name: parameter.default for parameter in _PARAMETERS}
+_HOOK_ID = 0x636D02
 
 
-def wrap(module: nn.Module, averager: Averager, shares_buffers: bool, options: dict[str, Any]) -> nn.Module:
-    """`module` in DDP, or as it is if DDP would refuse it for having nothing to learn."""
-    ignored = ddp_ignored_names(module)
-    learning = {name: p for name, p in module.named_parameters() if p.requires_grad and name not in ignored}
-    shapes = {name: parameter.shape for name, parameter in learning.items()}
-    assert_same(shapes, group=averager.world, tag="auto_model: the parameters with requires_grad")
-    if not learning:
-        Replica(module, averager, shares_buffers)
-        return module
-    # The replica shares the buffers.
-    ddp = ddp_without_frozen_sync(module, **options, **{BUFFER_OPTIONS[0]: False})
-    _Wrapper(ddp, Replica(module, averager, shares_buffers), list(learning.values()))
-    return ddp
+class AveragedModel(DistributedDataParallel):
+    """What `auto_model` returns where torch has a process group. It is a DDP without that one's reducer."""
 
+    def __init__(self, module: nn.Module, averager: Averager, replica: Replica, options: dict[str, Any]) -> None:
+        nn.Module.__init__(self)
+        Joinable.__init__(self)
+        vars(self).update(DDP_OPTIONS | options)
+        self.module, self._averager, self._replica, self._options = module, averager, replica, options
+        self.process_group = options.get("process_group") or dist.group.WORLD
+        self.device = next(module.parameters()).device
+        self.device_type, self.use_side_stream_for_tensor_copies = self.device.type, True
+        self.device_ids = None if self.device_type == "cpu" or not self.device_ids else [self.device.index]
+        self.output_device = self.device_ids and self.device_ids[0]
+        self.broadcast_buffers = self.forward_sync_buffers = replica.buffers is not None
+        self.parameters_to_ignore = set(torch_private.ddp_ignored_names(module))
+        self.require_forward_param_sync = self._is_first_forward = True
 
-def _group_for_buckets(ddp: Any, averager: Averager) -> Any:
-    """The wrapper's group, unless that is gloo's, where a wait would not end when a rank dies.
-
-    Then all ranks make one on compmodel's backend. Some of the ranks cannot, so they get `None`.
-    """
-    group = ddp.process_group
-    if f"{ddp.device_type}:gloo" not in dist.get_backend_config(group) or hasattr(group, "members"):
-        return group
-    if group is dist.group.WORLD and store_of(averager.process_group) is None:
-        timeout = timedelta(seconds=min(averager.world.timeout, 1e8))
-        averager.process_group = dist.new_group(timeout=timeout, backend="compmodel")
-        standalone.end_with_session(averager.process_group)
-    return averager.process_group
-
-
-class _Accumulators(dict[ParameterState, Any]):
-    """A dict that can be referred to weakly."""
-
-
-class _Wrapper(IdleReducer):
-    """Our side of a DDP. It is that DDP's `reducer`, which `copy.deepcopy` and `torch.save` leave out."""
-
-    _join_handle: Any = None
-
-    def __init__(self, ddp: Any, replica: Replica, learning: list[nn.Parameter]) -> None:
-        super().__init__(ddp)
-        averager = replica.averager
-        self._replica, replica.ddp = replica, weakref.ref(ddp)
-        self._accumulators = _Accumulators({s: accumulator_of(p) for p in learning if (s := state_of(p))})
-        self._reducer = Reducer(
-            averager.world,
-            next(averager.reducer_numbers),
-            capacities_of(ddp),
-            ddp.gradient_as_bucket_view,
-        )
-        self._reducer.accumulators = weakref.ref(self._accumulators)
-        if any(isinstance(part, nn.SyncBatchNorm | SyncBatchNorm) for part in ddp.modules()):
-            self._reducer.may_overlap = False
-        is_large = sum(parameter.nbytes for parameter in learning) > min(SMALL_BYTES, ddp.bucket_bytes_cap)
-        if ddp.device_type != "cpu" or (is_large and not averager.world.uses_shared_memory):
-            self._reducer.process_group = _group_for_buckets(ddp, averager)
-        if self._reducer.process_group is not None:
-            replica.reducer = self._reducer
-        for name in ("register_comm_hook", "join", "join_hook"):
-            setattr(ddp, name, _Method(ddp, name))
-        ddp.register_forward_hook(_after_forward)
-
-    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        if not callable(hook):
-            raise TypeError("Communication hook must be callable.")
-        if self._reducer.hook:
-            raise RuntimeError("register_comm_hook can only be called once.")
-        self._reducer.hook, self._replica.reducer = functools.partial(hook, state), self._reducer
-
-    def join(self, *args: bool, **options: bool) -> Any:
-        return join(self._replica.averager, *args, **options)
-
-    def join_hook(self, **options: Any) -> JoinHook:
-        ddp: Any = self._replica.ddp()
-        self._join_handle = self._join_handle or ddp.register_forward_pre_hook(_before_forward)
-        return JoinHook(ddp, self._replica.averager, **options)
-
-    def before_forward(self, ddp: DistributedDataParallel) -> None:
-        self._replica.averager.uneven.check_count(ddp)
-
-    @never_compiled
-    def after_forward(self, module: nn.Module, output: Any) -> None:
-        self._check_first_parameter(module)
-        if (reducer := self._replica.reducer) and not reducer.buckets and reducer.may_overlap is not False:
-            flatten(output, leaves := list[Any]())
-            reducer.may_overlap = not backward_communicates(leaves)
-
-    def _check_first_parameter(self, module: nn.Module) -> None:
-        """If the whole model has changed, say so before the backward pass."""
-        for name, parameter in itertools.islice(
-            (pair for pair in module.named_parameters() if pair[1].requires_grad), 1
-        ):
-            self._replica.check_watched(name, parameter)
-            accumulator = self._accumulators.get(state_of(parameter))  # type: ignore[arg-type]
-            if accumulator is not None and accumulator is not accumulator_of(parameter):
-                self._replica.refuse(
-                    f"{name} was cast or moved after cm.auto_model, and DDP is set up for what it was. "
-                    "Do that first, or call cm.auto_model on cm.unwrap(model)."
-                )
-
-
-class _Method:
-    """Hides a method of one DDP behind its wrapper's. A copy of that DDP is an ordinary one, with torch's method."""
-
-    def __init__(self, ddp: DistributedDataParallel, name: str) -> None:
-        self._ddp, self._name = weakref.ref(ddp), name
-        self._method = getattr(ddp.reducer, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._method(*args, **kwargs)
+        reducer = replica.reducer
+        if megabytes := options.get("bucket_cap_mb_list") or list(filter(None, [options.get("bucket_cap_mb")])):
+            reducer.capacities = [int(size * limits.MIB) for size in megabytes]
+        self.bucket_bytes_cap, reducer.uses_views = reducer.capacities[-1], self.gradient_as_bucket_view
+        if self.device_type == "cuda" and "nccl" in dist.get_backend_config(self.process_group):
+            reducer.nccl = self.process_group
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (getattr(DistributedDataParallel, self._name), self._ddp())
+        """A copy is no replica, so it is a plain DDP."""
+        return functools.partial(DistributedDataParallel, **self._options | {"init_sync": False}), (self.module,)
+
+    @property
+    def require_backward_grad_sync(self) -> bool:  # type: ignore[override]
+        """False in `no_sync`. Programs also set it."""
+        return not self._replica.is_paused
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, value: bool) -> None:
+        self._replica.is_paused = not value
+
+    @property
+    def require_manual_backward_finalization(self) -> bool:
+        """Always false."""
+        return False
+
+    @require_manual_backward_finalization.setter
+    def require_manual_backward_finalization(self, required: bool) -> None:
+        if required:
+            self.finalize_backward()
+
+    should_finalize_after_backward = False
+
+    def finalize_backward(self) -> None:
+        """Refused."""
+        raise NotSupportedError(
+            "cm.auto_model has averaged the gradients when backward() returns, so there is nothing to finalize. "
+            "To finalize by hand, build DistributedDataParallel yourself."
+        )
+
+    def _set_static_graph(self) -> None:
+        """Private, but many programs call it. It is never needed."""
+
+    @torch_private.not_compiled_itself
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """The module's, with the inputs on its device."""
+        inputs, kwargs = self._before_forward(inputs, kwargs)
+        with torch_private.inside_ddp_forward(self):
+            output = self.module(*inputs, **kwargs)
+        if self._is_first_forward and torch.is_grad_enabled():
+            self._study(output)
+        return output
+
+    @never_compiled
+    def _before_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
+        replica = self._replica
+        if torch_private.is_in_join(self):
+            Join.notify_join_context(self)
+            all_reduce(torch.is_grad_enabled() and not replica.is_paused, "any", group=replica.group, tag="Join")
+        if replica.buffers:
+            replica.buffers.take()
+        # If the whole model has been replaced, no hook would run to say so.
+        name, first = next(self.module.named_parameters())
+        if first.requires_grad and torch.is_grad_enabled():
+            replica.check_watched(name, first)
+        if self.device_ids and (inputs or kwargs):
+            (inputs,), (kwargs,) = self.to_kwargs(inputs, kwargs, self.device_ids[0])
+        return inputs, kwargs
+
+    @never_compiled
+    def _study(self, output: Any) -> None:
+        flatten(output, leaves := list[Any]())
+        has_sync_bn = any(isinstance(part, nn.SyncBatchNorm | SyncBatchNorm) for part in self.modules())
+        reducer, self._is_first_forward = self._replica.reducer, False
+        if not reducer.buckets:
+            reducer.may_overlap = not (has_sync_bn or backward_communicates(leaves))
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """As DDP's."""
+        reducer = self._replica.reducer
+        if not callable(hook):
+            raise TypeError("Communication hook must be callable.")
+        if reducer.hook:
+            raise RuntimeError("register_comm_hook can only be called once.")
+        reducer.hook, reducer.is_outdated, reducer.early = functools.partial(hook, state), True, 0
+
+    @contextlib.contextmanager
+    def join(  # type: ignore[override]
+        self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
+    ) -> Iterator[None]:
+        """As DDP's. A rank that has left the block waits in a checked call, which torch's would not."""
+        if not enable:
+            yield
+            return
+        averager = self._averager
+        averager.uneven.start(divide_by_initial_world_size, throw_on_early_termination)
+        try:
+            yield
+            while averager.average(has_joined=True):
+                pass
+            averager.catch_up()
+        finally:
+            averager.uneven.start()
+
+    def join_hook(self, **options: Any) -> JoinHook:
+        """The model's part in torch's own `Join`, which may hold other members such as `ZeroRedundancyOptimizer`."""
+        self._averager.uneven.start(options.get("divide_by_initial_world_size", True))
+        return _JoinHook(self._averager, self.process_group)
 
 
-def _before_forward(ddp: Any, inputs: object) -> None:
-    if isinstance(ddp.reducer, _Wrapper):
-        ddp.reducer.before_forward(ddp)
+class _JoinHook(JoinHook):
+    def __init__(self, averager: Averager, process_group: Any) -> None:
+        self._averager, self._thread, self._is_answering = averager, threading.get_ident(), False
+        if hasattr(process_group, "register_pre_hook"):  # Not in torch 2.9.
+            process_group.register_pre_hook(_HOOK_ID, self._check_count)
 
+    def _check_count(self, call: Any) -> None:
+        """`Join` counts the ranks in an unchecked call, which would wait for ever on a rank in one of ours."""
+        is_count = call.name.name == "ALLREDUCE" and [tensor.shape for tensor in call.input_tensors] == [(1,)]
+        averager = self._averager
+        # A communication hook's own calls come from a pass, or from another thread.
+        is_programs = threading.get_ident() == self._thread and current_graph_task() < 0 and not self._is_answering
+        if is_count and is_programs and not averager.group.is_closed:
+            barrier(group=averager.group, tag="Join")
 
-def _after_forward(ddp: Any, inputs: object, output: Any) -> None:
-    if torch.is_grad_enabled() and isinstance(ddp.reducer, _Wrapper):
-        ddp.reducer.after_forward(ddp.module, output)
+    def main_hook(self) -> None:
+        """Answer one step of the ranks that still have batches."""
+        if all_reduce(False, "any", group=self._averager.group, tag="Join"):
+            self._is_answering = True
+            try:
+                self._averager.average(has_joined=True)
+            finally:
+                self._is_answering = False
 
-
-def check_sync_batch_norms(module: nn.Module) -> None:
-    """Put a checked call before each collective of torch's `SyncBatchNorm`, which would hang without a rank."""
-    for part in module.modules():
-        if isinstance(part, nn.SyncBatchNorm) and part.process_group is None and not hasattr(part, "_is_checked"):
-            part._is_checked = True  # type: ignore[assignment]
-            part.register_forward_pre_hook(_before_batch_norm)
-            part.register_forward_hook(_after_batch_norm)
-
-
-def _before_batch_norm(norm: nn.Module, inputs: object) -> None:
-    if norm.training and current.world:
-        barrier(tag="SyncBatchNorm")
-
-
-def _after_batch_norm(norm: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-    if norm.training and current.world and output.requires_grad:
-        output.register_hook(lambda _: barrier(tag="backward of SyncBatchNorm"))
-
-
-# A parameter has no link to its DDP, so each DDP is recorded when it is given its module.
-_ddps: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
-
-
-@register_module_module_registration_hook
-def _record_ddp(module: nn.Module, name: str, submodule: nn.Module | None) -> None:
-    if isinstance(module, DistributedDataParallel):
-        _ddps.add(module)
+    def post_hook(self, is_last_joiner: bool) -> None:
+        """All ranks have run out of batches."""
+        self._averager.catch_up()
+        self._averager.uneven.start()
 
 
 def outside_the_programs_ddps(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Those parameters that no DDP of the program's own averages."""
+    """Those parameters that no DDP of the program's own averages. A parameter has no link to its DDP."""
 
     def outside() -> list[torch.Tensor]:
-        ddps = [ddp for ddp in _ddps if hasattr(ddp, "reducer") and not isinstance(ddp.reducer, _Wrapper)]
-        taken = {id(parameter) for ddp in ddps for parameter in ddp.parameters()}
+        ddps = [item for item in gc.get_referrers(*_ddp_classes()) if issubclass(type(item), DistributedDataParallel)]
+        taken = {id(parameter) for ddp in ddps if "reducer" in vars(ddp) for parameter in ddp.parameters()}
         return [parameter for parameter in parameters if id(parameter) not in taken]
 
-    if len(outside()) < len(parameters):
-        gc.collect()  # A discarded DDP averages nothing, but a cycle may have kept it.
+    if not parameters or len(outside()) == len(parameters):
+        return parameters
+    gc.collect()  # A discarded DDP averages nothing, but a cycle may have kept it.
     return outside()
+
+
+def _ddp_classes(base: type = DistributedDataParallel) -> list[type]:
+    return [base, *(cls for subclass in base.__subclasses__() for cls in _ddp_classes(subclass))]

@@ -3,100 +3,75 @@
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from compmodel.torch_private import version
-from compmodel.training.gradients.autograd import unfrozen
-
-if TYPE_CHECKING:
-    from compmodel.training.gradients.averager import Averager
-    from compmodel.training.gradients.buckets import Bucket
-    from compmodel.training.gradients.replica import Replica
+from compmodel.collectives.group import Group
 
 
-def _nothing() -> None:
+def nothing() -> None:
     """A weak reference that is dead from the start."""
 
 
-@dataclass(eq=False)
-class ParameterState:
-    """One parameter's part in the averaging. It holds the parameter weakly, and the parameter's hook holds it."""
+@dataclass(eq=False, slots=True)
+class Watched:
+    """One parameter's part in the averaging. It holds the parameter weakly."""
 
     parameter: Callable[[], torch.Tensor | None]
-    averager: "Averager"
-    number: int
-    """The same on every rank."""
     name: str
-    hook: RemovableHandle | None = None
-    replica: "Replica | None" = None
-    bucket: "Bucket | None" = None
+    group: Group
+    replica: int
+    index: int
+    """Its replica's number, and its place in that. They are the same on every rank."""
+    hook: RemovableHandle
     wire_dtype: torch.dtype | None = None
-    optimizer: Callable[[], torch.optim.Optimizer | None] = _nothing
+    optimizer: Callable[[], torch.optim.Optimizer | None] = nothing
     pauses: int = 0
     """How many `no_sync` blocks it is in."""
-    averaged: Callable[[], torch.Tensor | None] = _nothing
-    """The last gradient that was known to be the same on all ranks, unless a backward pass has added to it since."""
+    averaged: Callable[[], torch.Tensor | None] = nothing
+    """The last gradient that was known to be the same on all ranks, unless a pass has only added to it since."""
     averaged_version: int = -1
 
-    def is_paused(self) -> bool:
-        """Whether its gradient is only to accumulate."""
-        return self.pauses > 0 or (self.replica is not None and self.replica.is_paused())
 
-    def mark_averaged(self, gradient: torch.Tensor) -> None:
-        """Record that all ranks hold this gradient."""
-        self.averaged, self.averaged_version = weakref.ref(gradient), version(gradient)
-
-    def _on_gradient(self, parameter: torch.Tensor) -> None:
-        self.averaged = _nothing
-        self.averager.on_gradient(self)
+# By id, since every step looks up every parameter, and a weak key costs several times as much.
+_watched: dict[int, Watched] = {}
+ignored = WeakIdKeyDictionary()
+"""The parameters that are meant to differ between the ranks."""
 
 
-# By the parameter's id, since every step looks up every parameter, and a weak key costs several times as much.
-_states: "weakref.WeakValueDictionary[int, ParameterState]" = weakref.WeakValueDictionary()
-_ignored = WeakIdKeyDictionary()
+def watch(
+    parameter: torch.Tensor,
+    name: str,
+    group: Group,
+    place: tuple[int, int],
+    hook: Callable[[Watched], Callable[..., None]],
+) -> Watched:
+    """Have `hook(watched)` called after each gradient, also if the parameter is frozen now."""
+    release([parameter])
+    key, was_learning, forget = id(parameter), parameter.requires_grad, _watched.pop
+    reference = weakref.ref(parameter, lambda _: forget(key, None))
+    watched = _watched[key] = Watched(reference, name, group, *place, None)  # type: ignore[arg-type]
+    watched.hook = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook(watched))
+    parameter.requires_grad_(was_learning)
+    return watched
 
 
-def add_state(parameter: torch.Tensor, averager: "Averager", number: int, name: str) -> ParameterState:
-    """Start watching a parameter, in place of any earlier job's averager."""
-    if (earlier := state_of(parameter)) and earlier.hook:
-        earlier.hook.remove()
-    state = _states[id(parameter)] = ParameterState(weakref.ref(parameter), averager, number, name)
-    with unfrozen(parameter):
-        state.hook = parameter.register_post_accumulate_grad_hook(state._on_gradient)
-    return state
+def look_up(parameters: Iterable[torch.Tensor]) -> list[Watched | None]:
+    """The record of each parameter that is being averaged."""
+    return list(map(_watched.get, map(id, parameters)))
 
 
-def state_of(parameter: torch.Tensor) -> ParameterState | None:
-    """The state of a parameter that is being averaged."""
-    state = _states.get(id(parameter))
-    return state if state is not None and state.parameter() is parameter else None
-
-
-def ignore(parameter: torch.Tensor) -> None:
-    """Mark a parameter that is meant to differ between the ranks."""
-    _ignored[parameter] = True
-
-
-def is_ignored(parameter: torch.Tensor) -> bool:
-    """Whether `ignore` has had it."""
-    return parameter in _ignored
-
-
-def release(parameters: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, ParameterState]]:
-    """Stop watching those parameters that are in no model yet, and return each with the state that it had.
+def release(parameters: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, Watched]]:
+    """Stop watching parameters, and return each with the record that it had.
 
     A move to some devices swaps a parameter's insides, which torch refuses under a weak reference.
     """
-    released = []
-    for parameter in parameters:
-        if (state := state_of(parameter)) and state.hook and state.replica is None:
-            state.hook.remove()
-            state.parameter = state.averaged = _nothing
-            released.append((parameter, state))
+    released = [(parameter, watched) for parameter in parameters if (watched := _watched.pop(id(parameter), None))]
+    for _, watched in released:
+        watched.hook.remove()
+        watched.parameter = watched.averaged = nothing
     return released
 
 

@@ -296,6 +296,44 @@ def gradual_unfreezing(run):
 
 
 @pattern
+def a_cast_between_steps(run):
+    model = run.model(mlp())
+    for _ in range(2):
+        model.float()(run.batch(0, 0).float()).sum().backward()
+    model.double().zero_grad()
+    return run.fit(lambda x, *_: model(x).square().mean(), model)
+
+
+@pattern
+def weights_that_differ_during_a_pass_as_under_sam(run):
+    model = run.model(mlp())
+    optimizer = run.sgd(model)
+    for step in STEPS:
+        weights = [parameter.detach().clone() for parameter in model.parameters()]
+        for rank in run.ranks:
+            for parameter in model.parameters():
+                parameter.data.add_(0.1 * rank)
+            (model(run.batch(rank, step)).square().mean() / len(run.ranks)).backward()
+            for parameter, weight in zip(model.parameters(), weights, strict=True):
+                parameter.data.copy_(weight)
+        optimizer.step()
+        optimizer.zero_grad()
+    return [model]
+
+
+@pattern
+def updates_with_no_optimizer(run):
+    model = run.model(mlp())
+    for step in STEPS:
+        run.mean(lambda rank, step=step: model(run.batch(rank, step)).square().mean()).backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.sub_(0.1 * parameter.grad)
+        model.zero_grad()
+    return [model]
+
+
+@pattern
 def a_moving_average_as_teacher(run):
     model = run.model(mlp())
     teacher = copy.deepcopy(cm.unwrap(model)).requires_grad_(False)

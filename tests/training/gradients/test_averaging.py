@@ -214,15 +214,12 @@ def test_a_parameter_put_in_after_auto_model_is_never_silently_left_out(two):
     two.run(check)
 
 
-@pytest.mark.parametrize("change", ["cast or moved", "put into the model"])
-def test_a_change_that_ddp_would_silently_stop_averaging_after_is_an_error(rank_pools, change):
+@on_gloo
+def test_a_wrapped_model_whose_parameters_were_all_replaced_says_so_before_its_backward_pass(rank_pools):
     def check():
         model = cm.auto_model(mlp())
-        if change == "cast or moved":
-            model.double().float()
-        else:
-            cm.unwrap(model).load_state_dict(mlp().state_dict(), assign=True)
-        with pytest.raises(cm.UsageError, match=f"0.weight was {change} after"):
+        cm.unwrap(model).load_state_dict(mlp().state_dict(), assign=True)
+        with pytest.raises(cm.UsageError, match=r"0\.weight was put into the model after"):
             model(own(noise(4, 4)))
         model = cm.auto_model(cm.unwrap(model))
         model(own(noise(4, 4))).sum().backward()
@@ -317,21 +314,6 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(two):
     assert two.run(check) == [4, 4]
 
 
-def test_buffers_are_rank_0s_and_one_rank_may_evaluate_alone(two):
-    def make():
-        return seeded(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
-
-    def check():
-        alone, model, x = make().to(cm.device()), cm.auto_model(make()), noise(6, 4).to(cm.device())
-        for module, batch in ((alone, x[:3]), (model, own(x))):
-            (module(batch).sum() + module(batch * 2).sum()).backward()
-        if cm.get_rank() == 1:
-            torch.testing.assert_close(model.eval()(x).cpu(), alone.eval()(x).cpu())
-        assert_same_state(model, alone.cpu())
-
-    two.run(check)
-
-
 def test_a_pass_that_raises_does_not_stop_later_ones_from_being_averaged(rank_pools):
     def fail(gradient):
         raise OverflowError
@@ -368,7 +350,7 @@ def test_a_model_can_be_copied_saved_and_freed(two):
 
 
 @on_gloo
-def test_the_wrapper_is_torchs_own_and_takes_its_options_and_hooks(rank_pools):
+def test_the_wrapper_is_a_ddp_and_takes_its_options_and_hooks(rank_pools):
     def check():
         x, seen = noise(4, 4), []
 
@@ -383,7 +365,7 @@ def test_the_wrapper_is_torchs_own_and_takes_its_options_and_hooks(rank_pools):
             {},
         ):
             alone, model = seeded(Branches()), cm.auto_model(seeded(Branches()), bucket_cap_mb=1e-5, **options)
-            assert type(model) is DistributedDataParallel
+            assert isinstance(model, DistributedDataParallel) and model.static_graph == ("static_graph" in options)
             if not options:
                 model.register_comm_hook(None, hook)
             for _ in range(3):

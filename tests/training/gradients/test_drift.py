@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import BACKEND, gpu_ranks, needs_gpu
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from training.helpers import ROUTES, assert_same_gradients, calls_made, mlp, noise, on_gloo, own, start
 
@@ -129,42 +130,111 @@ def test_a_program_may_reduce_with_torch_or_step_its_own_share_of_the_parameters
     pair.run(check)
 
 
-def drift(cause):
-    model, optimizer, loss = prepared()
-    with pytest.raises(cm.MismatchError, match=r"0\.weight differs on rank 1.*broadcast_parameters"):
-        for step in range(10):
+def drift(cause, dtype=torch.float32, hook=None, at=40):
+    """Returns how many steps after the cause it is found."""
+    model = cm.auto_model(mlp().to(dtype))
+    if hook:
+        model.register_comm_hook(None, hook)
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.01), own(noise(4, 4)).to(dtype)
+    with pytest.raises(cm.MismatchError, match=r"0\.weight differs on rank 1.*(broadcast_parameters|all_reduce)"):
+        for step in range(at + 300):
             optimizer.zero_grad()
-            loss().backward()
-            if step == 4 and cm.get_rank() == 1:
+            model(batch).square().mean().backward()
+            if step == at and cm.get_rank() == 1:
                 if cause == "a step left out":
                     continue
-                if cause == "another learning rate":
-                    optimizer.param_groups[0]["lr"] = 0.2
-                if cause == "a write that autograd cannot see":
-                    next(model.parameters()).grad.data.add_(1)
+                CAUSES[cause](optimizer, next(model.parameters()))
             optimizer.step()
     cm.broadcast_parameters(model)
     cm.broadcast_optimizer_state(optimizer)
     for _ in range(10):
         optimizer.zero_grad()
-        loss().backward()
+        model(batch).square().mean().backward()
         optimizer.step()
+    return step - at
 
 
-CAUSES = ["a step left out", "another learning rate", "a write that autograd cannot see"]
+CAUSES = {
+    "a step left out": None,
+    "another learning rate": lambda optimizer, weight: optimizer.param_groups[0].update(lr=0.02),
+    "a gradient left out": lambda optimizer, weight: setattr(weight, "grad", None),
+    "a changed gradient": lambda optimizer, weight: weight.grad.mul_(2),
+    "a write that autograd cannot see": lambda optimizer, weight: weight.grad.data.add_(1),
+}
+*SEEN, CHANGED, UNSEEN = CAUSES
 
 
-@pytest.mark.parametrize("cause", CAUSES)
-def test_any_other_drift_is_found_in_the_parameters(pair, cause):
-    pair.run(drift, cause)
+@pytest.mark.every_backend
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cause_that_can_be_seen_is_an_error_in_the_next_step(pair, dtype):
+    assert pair.run(lambda: [drift(cause, dtype, at=11) for cause in SEEN]) == [[1] * len(SEEN)] * 2
+
+
+@on_gloo
+def test_the_same_under_a_hook_that_only_compresses(rank_pools):
+    def check():
+        return [drift(cause, hook=default_hooks.fp16_compress_hook, at=11) for cause in (*SEEN, CHANGED)]
+
+    assert start(rank_pools, 2, "shm").run(check) == [[1] * 4] * 2
+
+
+def test_any_other_cause_is_found_when_its_parameter_has_had_its_turn(pair):
+    assert max(pair.run(drift, UNSEEN)) <= 5
+
+
+def test_a_plateau_scheduler_that_is_fed_each_ranks_own_loss(pair):
+    def check():
+        _, optimizer, loss = prepared()
+        scheduler, rates = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.999, patience=20), []
+        with pytest.raises(cm.MismatchError, match="same settings"):
+            for step in range(100):
+                optimizer.zero_grad()
+                loss().backward()
+                optimizer.step()
+                rates.append(optimizer.param_groups[0]["lr"])
+                scheduler.step(1 if cm.get_rank() else 1 / (1 + step))
+        return rates[-2:]
+
+    assert pair.run(check) == [[0.1, 0.1], [0.1, 0.1 * 0.999]]
+
+
+@pytest.mark.every_backend
+def test_weights_that_a_hook_updates_with_no_optimizer(pair):
+    def update(parameter):
+        parameter.data.sub_(0.1 * parameter.grad)
+        parameter.grad = None
+
+    def check():
+        model, _, loss = prepared()
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(update)
+        loss().backward()
+        with pytest.raises(cm.MismatchError, match=r"in backward\(\).*0\.weight differs on rank 1"):
+            loss().backward()
+
+    pair.run(check)
 
 
 @pytest.mark.cuda
 @needs_gpu
 def test_drift_on_nccl(rank_pools):
     gpu_ranks(rank_pools, 2, "nccl").run(refuse, UNAVERAGED)
-    for cause in CAUSES:  # Each in a new job, whose first passes are audited most often.
+    for cause in (*SEEN, UNSEEN):
         gpu_ranks(rank_pools, 2, "nccl").run(drift, cause)
+
+
+def test_a_gradient_that_one_rank_alone_changes_in_place(pair):
+    def check():
+        model, optimizer, loss = prepared()
+        with pytest.raises(cm.MismatchError, match="optimizer.step"):
+            for _ in range(2):
+                loss().backward()
+                if cm.get_rank():
+                    next(model.parameters()).grad.mul_(2)
+                optimizer.step()
+        cm.broadcast_parameters(model)
+
+    pair.run(check)
 
 
 def test_a_model_whose_parameters_were_all_replaced(rank_pools):

@@ -1,6 +1,7 @@
 """A rank that skips a backward pass, raises or dies is an error on the others at once, whatever carries the gradients."""
 
 import contextlib
+import gc
 import os
 import signal
 import time
@@ -14,6 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from training.helpers import ROUTES, SMALL_BUCKETS, assert_same_gradients, mlp, noise, on_gloo, own, seeded, start
 
 import compmodel as cm
+from compmodel.training.gradients import buckets
 
 # The jobs' timeout is 60 s.
 AT_ONCE = 20
@@ -89,6 +91,20 @@ def test_the_same_while_buckets_are_on_their_way(rank_pools, wrapper):
     start(rank_pools, 3, "backend").run(survive_faults, wrapper, timeout=2 * AT_ONCE)
 
 
+def test_a_model_whose_pass_failed_may_be_freed_on_some_ranks_only(pair):
+    def check():
+        failed = wrap(mlp(), "buckets")
+        good_pass(failed)
+        with in_mid_pass(failed, overflow), pytest.raises(OverflowError):
+            failed(own(noise(6, 4))).sum().backward()
+        if cm.get_rank():
+            del failed
+            gc.collect()
+        good_pass(wrap(mlp(), "buckets"))
+
+    pair.run(check)
+
+
 def retry_alone(wrapper):
     model = wrap(mlp(), wrapper)
     for _ in range(3):
@@ -128,7 +144,7 @@ def outlive_a_rank(wrapper, moment, folder):
     good_pass(model)
     armed = True
     if moment == "bucket" and cm.get_rank() == 1:
-        torch.distributed.all_reduce = lambda *_, **__: die()
+        buckets.all_reduce = lambda *_, **__: die()
     # The pool ends the survivors soon after a death, so they answer in files.
     with pytest.raises(cm.PeerError, match="rank 1"), in_mid_pass(model, die if moment == "pass" else lambda: None):
         model(own(noise(6, 4))).sum().backward()
