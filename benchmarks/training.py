@@ -1,13 +1,14 @@
-"""Ignite's metrics with and without the plugin, and a training step against plain DDP's.
+"""A training step against plain DDP's, the host's work for each parameter, and Ignite's metrics with the plugin.
 
 torchrun --nproc-per-node 2 benchmarks/training.py
+COMPMODEL_SHM=0 torchrun --nproc-per-node 2 benchmarks/training.py
 """
 
 import copy
+import importlib.util
+import statistics
 
-import ignite.distributed as idist
 import torch
-from ignite import metrics
 from timing import compare, show
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -15,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import compmodel as cm
 
 CLASSES = 10
+FEW, MANY = 100, 1100
 
 
 def mlp(width, depth, between=lambda width: nn.ReLU()):
@@ -23,20 +25,88 @@ def mlp(width, depth, between=lambda width: nn.ReLU()):
 
 
 MODELS = {
-    "1 layer of 64": lambda: mlp(64, 1),
+    "3 layers of 64": lambda: mlp(64, 2),
+    "150 layers of 16": lambda: mlp(16, 149, lambda width: nn.Tanh()),
     "50 layers of 64, with batch norm": lambda: mlp(64, 50, nn.BatchNorm1d),
     "12 layers of 256": lambda: mlp(256, 12),
     "8 layers of 512": lambda: mlp(512, 8),
-    "8 layers of 1,024": lambda: mlp(1024, 8),
+    "3 layers of 1,536": lambda: mlp(1536, 3),
 }
 
 
-def report(name, seconds):
-    theirs, ours = seconds.values()
+class Scalars(nn.Module):
+    """Parameters and next to no arithmetic, so that a step is all bookkeeping."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.listed = nn.ParameterList(torch.ones(1) for _ in range(count))
+        self.all = tuple(self.listed)
+
+    def forward(self, inputs):
+        return inputs[:, :CLASSES] * torch.cat(self.all).mean()
+
+
+def stepper(model, width, clips=False, adapt=lambda optimizer: optimizer):
+    generator = torch.Generator().manual_seed(cm.get_rank())
+    inputs, labels = torch.randn(32, width, generator=generator), torch.arange(32) % CLASSES
+    inputs, labels, parameters = inputs.to(cm.device()), labels.to(cm.device()), list(model.parameters())
+    optimizer = adapt(torch.optim.SGD(parameters, lr=1e-3))
+
+    def step(call):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(inputs), labels).backward()
+        if clips:
+            nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        if cm.device().type == "cuda":
+            torch.cuda.synchronize()
+
+    return step
+
+
+def contenders(model, width, clips=False):
+    """Steps of DDP and of `auto_model`, which have been seen to give the same weights."""
+    plain, ours = DistributedDataParallel(copy.deepcopy(model).to(cm.device())), cm.auto_model(model)
+    steps = {"DDP": stepper(plain, width, clips), "compmodel": stepper(ours, width, clips, cm.auto_optim)}
+    for step in steps.values():
+        step(0)
+    torch.testing.assert_close(list(ours.parameters()), list(plain.parameters()))
+    for step in 2 * [*steps.values()]:  # Both lay out their buckets in the first steps.
+        step(0)
+    return steps
+
+
+def report(name, theirs, ours):
     show(name, theirs, ours, f"{theirs / ours:.2f}x")
+    return theirs / ours
+
+
+def time_steps():
+    show("a training step, microseconds", "DDP", "compmodel", "speed-up")
+    ratios = []
+    for name, build in MODELS.items():
+        for clips in (False, True):
+            model = build()
+            seconds = compare(contenders(model, model[0].in_features, clips), samples=11)
+            ratios.append(report(name + ", clipped" * clips, *seconds.values()))
+    show("geometric mean, and the least", "", f"{statistics.geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x")
+
+
+def time_parameters():
+    """What one more parameter adds to a step, beyond what it adds with no wrapper. A GPU waits for this."""
+    added = {}
+    for count in (FEW, MANY):
+        steps = {"alone": stepper(Scalars(count).to(cm.device()), CLASSES), **contenders(Scalars(count), CLASSES)}
+        seconds = compare(steps, samples=15)
+        added[count] = [seconds[name] - seconds["alone"] for name in ("DDP", "compmodel")]
+    show("the host's work, microseconds", "DDP", "compmodel", "speed-up")
+    report("for each parameter", *((many - few) / (MANY - FEW) for few, many in zip(*added.values(), strict=True)))
 
 
 def time_metrics():
+    import ignite.distributed as idist
+    from ignite import metrics
+
     scores, labels = torch.randn(256, CLASSES), torch.randint(CLASSES, (256,))
     chosen = [
         metrics.Accuracy(),
@@ -60,47 +130,19 @@ def time_metrics():
     seconds |= compare({"compmodel": compute})
     cm.ignite.uninstall()
     show("compute(), microseconds", "ignite", "plugin", "speed-up")
-    report(f"{len(chosen)} metrics", seconds)
-
-
-def time_step(name, model, clips):
-    inputs, labels = torch.randn(32, model[0].in_features), torch.randint(CLASSES, (32,))
-
-    def stepper(wrapped, adapt):
-        optimizer = adapt(torch.optim.SGD(wrapped.parameters(), lr=1e-3))
-
-        def step(call):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(wrapped(inputs.to(cm.device())), labels.to(cm.device())).backward()
-            if clips:
-                nn.utils.clip_grad_norm_(wrapped.parameters(), 1.0)
-            optimizer.step()
-            if cm.device().type == "cuda":
-                torch.cuda.synchronize()
-
-        return step
-
-    plain, ours = DistributedDataParallel(copy.deepcopy(model).to(cm.device())), cm.auto_model(model)
-    steps = {"DDP": stepper(plain, lambda optimizer: optimizer), "compmodel": stepper(ours, cm.auto_optim)}
-    for call in range(3):
-        for step in steps.values():
-            step(call)
-    torch.testing.assert_close(list(ours.parameters()), list(plain.parameters()))
-    report(name + ", clipped" * clips, compare(steps, samples=15))
-
-
-def time_steps():
-    torch.manual_seed(cm.get_rank())
-    show("a training step, microseconds", "DDP", "compmodel", "speed-up")
-    for name, build in MODELS.items():
-        for clips in (False, True):
-            time_step(name, build(), clips)
+    report(f"{len(chosen)} metrics", *seconds.values())
 
 
 def main():
     cm.initialize()
-    time_metrics()
+    cm.seed(0)
+    show(f"transport: {cm.runtime.session.joined().world.transport}")
     time_steps()
+    time_parameters()
+    if importlib.util.find_spec("ignite"):
+        time_metrics()
+    else:
+        show("Ignite is not installed, so its metrics are not timed.")
 
 
 if __name__ == "__main__":

@@ -6,8 +6,6 @@ python examples/token_mean.py
 torchrun --nproc-per-node 2 examples/token_mean.py
 """
 
-from contextlib import nullcontext
-
 import torch
 from torch import nn
 
@@ -27,29 +25,32 @@ PARTS = 2
 PADDING = 0
 
 
+def pad(sentences):
+    rows = [torch.tensor(list(sentence.encode())) for sentence in sentences]
+    return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING)
+
+
+def tokens_in(batch):
+    return (batch[:, 1:] != PADDING).sum()
+
+
 def main():
     torch.manual_seed(0)
     model = cm.auto_model(nn.Sequential(nn.Embedding(128, 16), nn.Linear(16, 128)))
     optimizer = cm.auto_optim(torch.optim.SGD(model.parameters(), lr=1.0))
-
-    # The empty row keeps a rank without a sentence in step with the others.
-    rows = [torch.tensor(list(sentence.encode())) for sentence in cm.shard(SENTENCES)] or [torch.tensor([PADDING] * 2)]
-    batch = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING)
-    parts = batch.chunk(PARTS)
+    loader = cm.auto_dataloader(SENTENCES, batch_size=len(SENTENCES) // PARTS, collate_fn=pad)
 
     for step in range(1, 31):
-        tokens = int((batch[:, 1:] != PADDING).sum())
-        scale = cm.loss_weight(tokens) / max(tokens, 1)
-        total = 0.0
-        optimizer.zero_grad()
-        for number, part in enumerate(parts, 1):
-            inputs, targets = part[:, :-1].to(cm.device()), part[:, 1:].to(cm.device())
-            with nullcontext() if number == len(parts) else cm.no_sync(model):
+        for window in cm.accumulate(loader, model, PARTS, count=tokens_in):
+            total = 0.0
+            for batch, weight in window:
+                inputs, targets = batch[:, :-1].to(cm.device()), batch[:, 1:].to(cm.device())
                 scores = model(inputs).transpose(1, 2)
-                loss = scale * nn.functional.cross_entropy(scores, targets, ignore_index=PADDING, reduction="sum")
+                loss = weight * nn.functional.cross_entropy(scores, targets, ignore_index=PADDING)
                 loss.backward()
-            total += loss.detach()
-        optimizer.step()
+                total += loss.detach()
+            optimizer.step()
+            optimizer.zero_grad()
 
         if step % 10 == 0:
             mean = cm.all_reduce(total, "mean")

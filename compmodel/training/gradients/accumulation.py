@@ -64,8 +64,7 @@ def accumulate[Batch](
 def _windows[Batch](
     batches: Iterable[Batch], model: nn.Module, size: int, count: Callable[[Batch], SupportsFloat], members: Group
 ) -> Generator[Window[Batch]]:
-    # Nothing is read ahead, so between two windows a loader's state is the place to resume from.
-    for taken in itertools.chain(itertools.batched(batches, size, strict=False), itertools.repeat(())):
+    for taken in itertools.chain(_batched(batches, size), itertools.repeat([])):
         rows = gather_counts(lambda: [checked_count(count(batch)) for batch in taken], members, "accumulate")  # noqa: B023
         if not any(rows):
             return
@@ -81,6 +80,18 @@ def _windows[Batch](
         parts += [(batch, 0.0) for batch in spare] * (max(lengths) - len(parts))
         with contextlib.closing(Window(model, parts, total)) as window:
             yield window
+
+
+def _batched[Batch](batches: Iterable[Batch], size: int) -> Iterator[list[Batch]]:
+    """Nothing is read ahead, so after a window a loader's state is the place to resume from."""
+    taken = []
+    for batch in batches:
+        taken.append(batch)
+        # A loader's pass must not end before its last window does.
+        if len(taken) == size or getattr(batches, "at_last_batch", False):
+            yield taken
+            taken = []
+    yield taken
 
 
 def _samples_in(batch: Any) -> int:

@@ -153,7 +153,7 @@ class Averager:
         uses, holdings = zip(*all_gather((used, list(replicas)), **options), strict=True)
         held = set(replicas).intersection(*holdings)
         for number in replicas.keys() - held:
-            del self.replicas[number]
+            replicas[number].arrived, replicas[number].accumulated = {}, set()
         numbers = sorted(held & set().union(*uses))
         tables = [np.frombuffer(replicas[number].report(has_joined), np.uint8) for number in numbers]
         return dict(zip(numbers, map(bytes, all_reduce(tables, "max", **options)), strict=True))

@@ -57,6 +57,7 @@ def test_samples_in_unequal_batches_with_a_short_last_window_and_a_resume(two):
         resumed.load_state_dict(loader.state_dict())
         assert train(model, optimizer, cm.accumulate(resumed, model, 4)) == [20, 8]
         assert resumed.epoch == 1
+        assert [resumed.epoch for _ in cm.accumulate(resumed, model, 4)] == [1, 1, 1]
         assert_trained_on(model, steps)
 
     two.run(check)
