@@ -138,7 +138,7 @@ bench-backends: $(VENV)/.dev horovod-env
 		$(HOROVOD)/bin/python benchmarks/backends.py
 
 soak: $(VENV)/.dev
-	COMPMODEL_SOAK=full $(BIN)/python -m pytest tests/test_soak.py tests/test_soak_faults.py --timeout=0 -s
+	COMPMODEL_SOAK=full $(BIN)/python -m pytest tests/test_soak.py tests/test_soak_faults.py tests/checkpoints/test_kills.py --timeout=0 -s
 
 $(UV):
 	$(PYTHON) -m venv --clear $(CACHE)/uv-$(UV_VERSION)
