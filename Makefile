@@ -119,6 +119,7 @@ bench-no-shm: $(VENV)/.dev
 
 bench-training: $(VENV)/.dev
 	$(TORCHRUN) $(RANKS) benchmarks/training.py
+	COMPMODEL_SHM=0 $(TORCHRUN) $(RANKS) benchmarks/training.py
 	$(TORCHRUN) $(RANKS) benchmarks/tools.py
 
 bench-messages: $(VENV)/.dev

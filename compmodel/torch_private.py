@@ -253,20 +253,6 @@ def ddp_ignored_names(module: nn.Module) -> frozenset[str]:
     return frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def ddp_without_frozen_sync(module: Any, **options: Any) -> nn.Module:
-    """DDP that does not broadcast frozen parameters. Before torch 2.7 it would, and fail on quantized ones."""
-    ignored = ddp_ignored_names(module)
-    if "init_sync" in options or not (frozen := [n for n, p in module.named_parameters() if not p.requires_grad]):
-        return nn.parallel.DistributedDataParallel(module, **options)
-    module._ddp_params_and_buffers_to_ignore = [*ignored, *frozen]
-    try:
-        ddp = nn.parallel.DistributedDataParallel(module, **options)
-    finally:
-        module._ddp_params_and_buffers_to_ignore = list(ignored)
-    ddp.parameters_to_ignore = set(ignored)
-    return ddp
-
-
 def inside_ddp_forward(ddp: Any) -> Any:
     """A block in which `torch.compile` cuts its graphs at the DDP's bucket size, so that buckets can leave early."""
     return ddp._inside_ddp_forward()
@@ -287,49 +273,3 @@ def same_contents(module: nn.Module) -> nn.Module:
 def is_fsdp1_parameter(parameter: torch.Tensor) -> bool:
     """Whether `FullyShardedDataParallel` has taken the parameter."""
     return hasattr(parameter, "_fsdp_flattened")
-
-
-def join_expects_backward(ddp: Any) -> bool:
-    """On a rank that has left torch's `Join`: answer DDP's forward pass, and say whether the others will average."""
-    return bool(ddp._check_global_requires_backward_grad_sync(is_joined_rank=True))
-
-
-def leads_join(joinable: Any) -> bool:
-    """Whether each forward pass of a member of torch's `Join` answers one count of the ranks that have batches."""
-    return bool(joinable._join_config.enable and joinable._join_config.is_first_joinable)
-
-
-@functools.cache
-def announce_join_counts() -> None:
-    """Have torch's `Join` call `before_count` on the hooks that have it, before it counts the ranks with batches."""
-    from torch.distributed.algorithms.join import Join
-
-    count = Join._get_num_nonjoined_procs
-
-    def announced(join: Any) -> Any:
-        for hook in join._join_hooks:
-            if hasattr(hook, "before_count"):
-                hook.before_count()
-        return count(join)
-
-    Join._get_num_nonjoined_procs = announced  # type: ignore[assignment, method-assign, unused-ignore]
-
-
-class IdleReducer:
-    """Stands in for DDP's C++ reducer and its logger. DDP's forward pass calls these methods, and they do nothing."""
-
-    strs_map: dict[str, str] = {}  # noqa: RUF012 (never written)
-    ints_map: dict[str, int] = {}  # noqa: RUF012
-
-    def __init__(self, ddp: Any) -> None:
-        ddp.reducer = ddp.logger = self
-        ddp._divide_by_initial_world_size = True  # Read under `Join`, and only passed on to the reducer.
-
-    def _ignore(self, *args: object) -> None:
-        pass
-
-    prepare_for_forward = prepare_for_backward = set_runtime_stats_and_log = set_error_and_log = _ignore
-    _rebuild_buckets = _delay_all_reduce = _set_forward_pass_work_handle = _set_static_graph = _ignore
-
-    def _get_ddp_logging_data(self) -> "IdleReducer":
-        return self

@@ -56,13 +56,8 @@ ATTRIBUTES = {
     "_orig_mod": lambda: torch_private.compiled_module(torch.compile(inner := nn.ReLU(), backend="eager")) is inner,
     "_fsdp_flattened": lambda: torch.distributed.fsdp._common_utils.FSDP_FLATTENED == "_fsdp_flattened",
     "_ddp_params_and_buffers_to_ignore": lambda: "._ddp_params_and_buffers_to_ignore" in ddp_source("__init__"),
-    "_divide_by_initial_world_size": lambda: "._divide_by_initial_world_size" in ddp_source("_pre_forward"),
-    "_get_num_nonjoined_procs": lambda: "._get_num_nonjoined_procs()" in inspect.getsource(Join.__exit__),
-    "_join_hooks": lambda: "._join_hooks" in inspect.getsource(Join.__exit__),
+    "_inside_ddp_forward": lambda: "._inside_ddp_forward()" in ddp_source("_run_ddp_forward"),
     "_join_config": lambda: "._join_config" in inspect.getsource(Join.notify_join_context),
-    "_check_global_requires_backward_grad_sync": lambda: (
-        "is_joined_rank" in ddp_source("_check_global_requires_backward_grad_sync")
-    ),
 }
 
 
@@ -73,12 +68,6 @@ def ddp_source(method):
 @pytest.mark.parametrize("name", ATTRIBUTES)
 def test_an_attribute(name):
     assert ATTRIBUTES[name]()
-
-
-@pytest.mark.parametrize("method", ["_pre_forward", "forward", "_post_forward"])
-def test_the_idle_reducer_has_all_that_ddps_forward_pass_calls(method):
-    called = set(re.findall(r"self\.(?:reducer|logger)\.(\w+)\(", ddp_source(method)))
-    assert called <= set(dir(torch_private.IdleReducer))
 
 
 def test_no_other_file_uses_a_private_name():

@@ -16,7 +16,6 @@ from compmodel.topology import Launch, Topology
 
 groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
 """All of them, for the process's exit and its forks."""
-_own: list[Any] = []
 _twins: dict[Any, Group] = {}
 """For each of torch's groups that has been a `group=`."""
 
@@ -71,16 +70,7 @@ def twin_of(process_group: Any, timeout: float) -> Group:
     return twin
 
 
-def end_with_session(process_group: Any) -> None:
-    """For a process group on compmodel's backend that compmodel has made for its own use."""
-    _own.append(process_group)
-
-
 def end_own(failure: str | None) -> None:
     """End the groups that the program has not made itself."""
-    while _own:
-        if torch_private.store_of(process_group := _own.pop()) is not None:
-            dist.get_backend_impl(process_group).members.end(failure)  # type: ignore[attr-defined]
-            dist.destroy_process_group(process_group)
     while _twins:
         _twins.popitem()[1].end(failure)
