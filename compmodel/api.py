@@ -8,6 +8,8 @@ Every member of the group must make the same calls in the same order. Each call 
 - `timeout`: how many seconds to wait for a late rank.
 - `async_op`: return a `concurrent.futures.Future` at once. The input is copied first, unless `inplace=True`.
 - `device`, where something is received: where its tensors should land.
+
+Gradients flow through every collective that moves a tensor, and every rank must then run its backward pass. See `Tape`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -150,7 +152,7 @@ def all_gather(
     async_op: bool = False,
     device: Device = None,
 ) -> Any:
-    """A list with each rank's value, in rank order. The values need have nothing in common. Gradients flow."""
+    """A list with each rank's value, in rank order. The values need have nothing in common."""
     members = (group is None and current.world) or group_of(group, timeout)
     return members.run(ALL_GATHER, (tag,), value, device, timeout, async_op)
 
@@ -172,7 +174,10 @@ def gather(
     async_op: bool = False,
     device: Device = None,
 ) -> Any:
-    """On rank `dst`, a list with each rank's value, and `None` elsewhere. `dst` defaults to the group's first member."""
+    """On rank `dst`, a list with each rank's value, and `None` elsewhere. `dst` defaults to the group's first member.
+
+    Gradients need a `Tape`.
+    """
     members = (group is None and current.world) or group_of(group, timeout)
     return members.run(GATHER, (tag, dst), value, device, timeout, async_op)
 
@@ -249,7 +254,7 @@ def all_reduce(
     `op` is `sum`, `mean`, `min`, `max`, `product`, `any`, `all`, or a function of two leaves. The ranks must agree on
     the structure, and on each tensor's shape and dtype; with `missing="skip"`, an entry that some ranks lack is
     reduced over the others. `weight` is this rank's weight in a `mean`. `wire_dtype` casts floating tensors for the
-    trip. `out` takes the result of one tensor or array. Gradients flow through `sum` and `mean`.
+    trip. `out` takes the result of one tensor or array.
     """
     members = (group is None and current.world) or group_of(group, timeout)
     if weight is not None or out is not None or type(op) is not str:
@@ -281,7 +286,7 @@ def reduce(
     async_op: bool = False,
     device: Device = None,
 ) -> Any:
-    """As `all_reduce`, with the result on rank `dst` and `None` elsewhere. No gradient flows."""
+    """As `all_reduce`, with the result on rank `dst` and `None` elsewhere. Gradients need a `Tape`."""
     members = (group is None and current.world) or group_of(group, timeout)
     if weight is not None or out is not None or type(op) is not str:
         value, op = _operands(value, op, weight, out)
@@ -312,7 +317,7 @@ def reduce_scatter(
 ) -> Any:
     """This rank's shard of what `all_reduce` gives. Each tensor and array is split along `dim`, as `shard` splits.
 
-    Numbers, and tensors with no dimensions, come whole. Gradients flow through `sum` and `mean`.
+    Numbers, and tensors with no dimensions, come whole.
     """
     members = (group is None and current.world) or group_of(group, timeout)
     if weight is not None or type(op) is not str:
@@ -345,7 +350,7 @@ def all_gather_cat(
 
     Tensors and arrays are joined along `dim`, lists are extended, and other leaves are collected into lists.
     Other dimensions must agree unless `pad_value` is given: a number, or a mapping from keys to numbers. `pad_side` is
-    `right` or `left`. `out` takes a result that is one tensor. Gradients flow.
+    `right` or `left`. `out` takes a result that is one tensor.
     """
     members = (group is None and current.world) or group_of(group, timeout)
     if pad_value is not None and type(pad_value) is not int:

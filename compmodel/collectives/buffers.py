@@ -7,9 +7,10 @@ from compmodel.collectives.call import Call
 from compmodel.errors import UnsupportedValueError
 from compmodel.transport import algorithms
 from compmodel.transport.path import DataPath
-from compmodel.wire.buffers.manifest import Entry
+from compmodel.wire.buffers.manifest import IN_GRAPH, Entry
 from compmodel.wire.buffers.memory import bytes_of
 from compmodel.wire.buffers.streams import Stream, fill
+from compmodel.wire.copies import Parts, around
 from compmodel.wire.decode.allocation import allocate_buffers
 from compmodel.wire.decode.decoder import assemble, decode
 from compmodel.wire.encode.refusals import refusal_to_rebuild
@@ -89,6 +90,11 @@ class IncomingValue:
             return assemble(self.header.skeleton, self.arrays, more, texts)
         except Exception as error:
             raise _cannot_rebuild(self._call, self._sender, error) from error
+
+    def take_apart(self) -> Parts:
+        """A value of one message, before it is built."""
+        entries = () if self.error else self.header.entries
+        return around(self.arrays, [index for index, entry in enumerate(entries) if entry.grad == IN_GRAPH], self.value)
 
 
 def decoded(call: Call, sender: int, message: Message) -> Any:

@@ -10,9 +10,10 @@ import torch
 from torch.autograd.graph import increment_version
 
 from compmodel.reporting import name_path, name_type
+from compmodel.torch_private import view_base
 from compmodel.tree.pairing import Disagreement
 from compmodel.tree.walker import Path
-from compmodel.wire.buffers.memory import address_of
+from compmodel.wire.buffers.memory import address_of, copy_into
 
 
 class View(NamedTuple):
@@ -77,6 +78,16 @@ def check_writable(path: Path, leaf: Any, is_dense: bool) -> None:
         raise ValueError(
             f"inplace=True cannot write into {name_path(path)}, which is read-only or expanded. Pass a copy."
         )
+
+
+def write(target: Any, result: Any) -> None:
+    """Copy a result into the caller's array or tensor. Autograd follows the write, unless it updates state."""
+    if isinstance(target, torch.Tensor) and not target.is_inference():
+        base = view_base(target)
+        if not (isinstance(base, torch.nn.Parameter) or (base.is_leaf and base.requires_grad)):
+            target.copy_(result)
+            return
+    copy_into(target, result)
 
 
 def mark_written(arrays: Iterable[Any]) -> None:

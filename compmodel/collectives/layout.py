@@ -17,14 +17,17 @@ from compmodel.collectives.call import Call
 from compmodel.collectives.inplace import View, view_of
 from compmodel.collectives.ops.all_gather import all_gather_now
 from compmodel.collectives.signature import digest
+from compmodel.errors import UnsupportedValueError
 from compmodel.reporting import Attribute
-from compmodel.torch_private import is_wrapper_class
+from compmodel.torch_private import dual_level, is_transforming, is_wrapper_class
 from compmodel.tree.pairing import describe_node, unflatten
 from compmodel.tree.walker import Path, TreeSpec
 from compmodel.wire.buffers.dtypes import QUANTIZED, DType
 from compmodel.wire.buffers.memory import NULL_PAGES, check_not_freed
 from compmodel.wire.buffers.placeholders import check_size
+from compmodel.wire.encode.scan import check_no_tangents
 from compmodel.wire.garbage import MANY_OBJECTS, without_gc
+from compmodel.wire.guard import Refusal
 
 _CACHE_BYTES, _NODE_BYTES = 8 * limits.MIB, 300
 _LITERALS = frozenset({str, int, bytes, bool, type(None), Attribute, torch.dtype})
@@ -57,6 +60,7 @@ class Layout:
         self.order = sorted(range(len(names)), key=names.__getitem__)
         """The leaves, in an order that is the same on all ranks whose layouts match."""
         self.dense = [index for index in self.order if self.specs[index]]
+        self.differentiable = [index for index in self.dense if self.specs[index].differentiable]  # type: ignore[union-attr]
         self.others = [index for index in self.order if not self.specs[index]]
         branches = sorted((repr(path), kind.family) for path, kind in nodes if kind) if self.is_canonical else None
         self.tree_key = digest(branches, branches is not None and sorted(names))
@@ -92,6 +96,11 @@ def flatten(value: Any) -> tuple[list[Any], Layout]:
     """The leaves of `value`, and its layout."""
     leaves: list[Any] = []
     spec = tree.flatten(value, leaves)
+    if dual_level() >= 0 or is_transforming():
+        try:
+            check_no_tangents(leaves)
+        except Refusal as refusal:
+            raise UnsupportedValueError(f"cannot send the value: {refusal}") from None
     descriptions = map(_describe, leaves)
     return leaves, _layouts[
         spec, tuple(descriptions) if len(leaves) < MANY_OBJECTS else without_gc(tuple, descriptions)

@@ -192,6 +192,8 @@ def _check_pad_value(value: Any) -> object:
     value = value.value if isinstance(value, Uncached) else value
     if isinstance(value, Mapping):
         return {key: _check_pad_value(value[key]) for key in sorted(value, key=repr)}
+    if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
+        raise ValueError("no gradient flows to pad_value=. Pass its detach(), or pad the tensors yourself.")
     value = value.tolist() if hasattr(value, "tolist") else value
     if not (value is None or isinstance(value, numbers.Number | str)):
         raise ValueError(f"pad_value={value!r} is neither a number nor a mapping from keys to numbers")

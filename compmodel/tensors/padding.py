@@ -51,7 +51,7 @@ def _indexable(tensor: torch.Tensor) -> torch.Tensor:
 
 def _positions(shapes: Integers, widest: Sequence[int], device: torch.device) -> torch.Tensor:
     """Which rows of a padded batch are not padding, in row-major order."""
-    is_data = np.ones(len(shapes), bool)
+    is_data: Any = np.ones(len(shapes), bool)
     for axis, size in enumerate(widest):
         is_within = np.arange(size) < shapes[:, axis, None]
         is_data = is_data[..., None] & is_within.reshape(len(shapes), *[1] * axis, size)

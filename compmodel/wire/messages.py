@@ -24,10 +24,12 @@ __all__ = ["NUMBER", "PATH", "TENSOR", "TEXT"]
 
 PART, LONG_TEXT, WIDE_TEXT, PICKLE = 4, 5, 6, 0x80
 FLOAT, INTEGER = struct.Struct("<Bcd"), struct.Struct("<Bcq")
-# Kind, whether the data is inline, whether a tensor requires grad, and the lengths of the manifest and the skeleton.
+# Kind, whether the data is inline, the flags below, and the lengths of the manifest and the skeleton.
 BUFFER_HEADER = struct.Struct("<B?BQQ")
-OUTSIDE_GRAPH = 2
-"""Added to the flag for a tensor that requires grad, and whose own pickle hooks take it out of the graph."""
+FLAGS = 2
+"""Where the flags are in a message with buffers."""
+FOLLOWED, PARAMETERS = 1, 2
+"""In grad mode: the value has a tensor to which gradients are to flow back, and it has a trainable `Parameter`."""
 
 Message = bytes | memoryview
 
@@ -37,20 +39,15 @@ def is_inline(message: Message) -> bool:
     return bool(message[1])
 
 
-def requires_grad(message: Message) -> int:
-    """Whether a message has a tensor that requires grad."""
-    return message[0] == TENSOR and message[2]
-
-
 class BufferMessage:
     """A message with buffers, taken apart."""
 
-    __slots__ = ("data", "entries", "is_last", "nbytes", "skeleton")
+    __slots__ = ("data", "entries", "flags", "is_last", "nbytes", "skeleton")
 
     def __init__(self, message: Message) -> None:
         if len(message) < BUFFER_HEADER.size:
             raise ValueError("a message is cut short")
-        kind, inline, _, manifest_size, skeleton_size = BUFFER_HEADER.unpack_from(message)
+        kind, inline, self.flags, manifest_size, skeleton_size = BUFFER_HEADER.unpack_from(message)
         skeleton_start = BUFFER_HEADER.size + manifest_size
         data_start = skeleton_start + skeleton_size
         self.is_last = kind != PART

@@ -55,7 +55,7 @@ def test_parameters_and_no_grad_stay_out_of_the_graph(pair):
         parameter, leaf = torch.nn.Parameter(torch.ones(2)), torch.ones(2, requires_grad=True)
         assert all(type(p) is torch.nn.Parameter and p.is_leaf for p in cm.all_gather(parameter))
         assert not cm.all_reduce(parameter).requires_grad
-        assert not cm.all_reduce(leaf, "max").requires_grad
+        assert not cm.all_reduce(leaf, "any").requires_grad
         with torch.no_grad():
             assert all(tensor.requires_grad and tensor.is_leaf for tensor in cm.all_gather(leaf))
             assert not cm.all_reduce(leaf).requires_grad

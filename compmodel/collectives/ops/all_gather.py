@@ -6,30 +6,31 @@ from typing import Any
 
 import torch
 
-from compmodel.collectives.autograd import LinearMap, Tensors, link
+from compmodel.collectives.autograd import guard_parameters, link_values
 from compmodel.collectives.buffers import NO_BUFFERS, IncomingValue, all_gather_buffers, decoded, outgoing
 from compmodel.collectives.call import Call
+from compmodel.collectives.deferred import in_callers_graph
+from compmodel.collectives.linear_maps import routing
 from compmodel.collectives.ops.all_to_all import ALL_TO_ALL
 from compmodel.collectives.signature import Finish, Operation
 from compmodel.errors import UnsupportedValueError
-from compmodel.wire.copies import to_device
-from compmodel.wire.decode.decoder import assemble
+from compmodel.wire.copies import take_apart, to_device
 from compmodel.wire.encode.pickler import Attachments
-from compmodel.wire.messages import OUTSIDE_GRAPH, TENSOR, BufferMessage, Message, requires_grad
-
-_OUTSIDE_GRAPH = (
-    "a rank passed a tensor subclass that requires grad and has its own dispatch or pickle hooks, so no gradient could "
-    "flow back to it. Pass its detach(), or a plain tensor."
-)
+from compmodel.wire.messages import FLAGS, FOLLOWED, PARAMETERS, TENSOR, Message
 
 
-def all_gather(call: Call, value: Any) -> Finish:
-    """Each rank's value, in rank order."""
+class Differentiable(functools.partial[Any]):
+    """A `Finish` that puts tensors into the autograd graph."""
+
+
+def all_gather(call: Call, value: Any, part: str | None = None) -> Finish:
+    """Each rank's value, in rank order. If this is a `part` of another call, that names it."""
     try:
         message, attachments = call.comm.encoder.encode(value)
     except UnsupportedValueError as error:
         call.refuse(error)
-    return receive_all(call, value, attachments, call.agree(message))
+    finish = receive_all(call, value, attachments, call.agree(message), part or "")
+    return in_callers_graph(call, finish) if type(finish) is Differentiable and part is None else finish
 
 
 ALL_GATHER = Operation("all_gather", all_gather)
@@ -37,7 +38,7 @@ ALL_GATHER = Operation("all_gather", all_gather)
 
 def all_gather_now(call: Call, value: Any) -> list[Any]:
     """`all_gather` in the middle of an exchange. A rank that cannot rebuild the values says so in the next round."""
-    finish = all_gather(call, value)
+    finish = all_gather(call, value, ", outlines")
     try:
         values: list[Any] = finish()
     except UnsupportedValueError as error:
@@ -45,20 +46,26 @@ def all_gather_now(call: Call, value: Any) -> list[Any]:
     return values
 
 
-def receive_all(call: Call, value: Any, attachments: Attachments | None, messages: Sequence[Message]) -> Finish:
+def receive_all(
+    call: Call, value: Any, attachments: Attachments | None, messages: Sequence[Message], part: str = ""
+) -> Finish:
     """The rest of an `all_gather`, after the round that carried the ranks' messages."""
-    me = call.comm.rank
+    me, flags = call.comm.rank, 0
     incoming = {}
     for rank, message in enumerate(messages):
-        if message[0] == TENSOR and rank != me:
-            incoming[rank] = IncomingValue(call, rank, message)
+        if message[0] == TENSOR:
+            flags |= message[FLAGS]
+            if rank != me:
+                incoming[rank] = IncomingValue(call, rank, message)
     if incoming or attachments:
         by_rank = {rank: other.buffers for rank, other in incoming.items() if other.buffers is not NO_BUFFERS}
         if attachments and (buffers := outgoing(messages[me], attachments.sources)) is not NO_BUFFERS:
             by_rank[me] = buffers
         if by_rank:
             all_gather_buffers(call, by_rank)
-    return functools.partial(_finish, call, value, attachments, messages, incoming)
+    flags = flags if torch.is_grad_enabled() else 0
+    bind = Differentiable if flags & FOLLOWED else functools.partial
+    return bind(_finish, call, value, attachments, messages, incoming, flags, part)
 
 
 def _finish(
@@ -67,50 +74,35 @@ def _finish(
     attachments: Attachments | None,
     messages: Sequence[Message],
     incoming: dict[int, IncomingValue],
+    flags: int,
+    part: str,
 ) -> list[Any]:
     me = call.comm.rank
-    if incoming or attachments:
-        if torch.is_grad_enabled() and any(map(requires_grad, messages)):
-            if any(requires_grad(message) & OUTSIDE_GRAPH for message in messages):
-                raise UnsupportedValueError(f"{call.describe()}: {_OUTSIDE_GRAPH}")
-            arrays = {rank: other.arrays for rank, other in incoming.items()}
-            arrays[me] = attachments.arrays if attachments else []
-            if me in _link(call, arrays):
-                value = assemble(BufferMessage(messages[me]).skeleton, arrays[me])
-        if call.device is not None:
-            value = to_device(value, call.device)
+    linked = _linked(call, value, attachments, incoming, part) if flags & FOLLOWED else {}
+    value = linked.get(me, value)
+    if (incoming or attachments) and call.device is not None:
+        value = to_device(value, call.device)
     values = []
     for rank, message in enumerate(messages):
-        values.append(
-            value if rank == me else incoming[rank].value() if rank in incoming else decoded(call, rank, message)
-        )
+        if rank == me:
+            values.append(value)
+        elif rank in incoming:
+            values.append(linked[rank] if rank in linked else incoming[rank].value())
+            if flags & message[FLAGS] & PARAMETERS:
+                guard_parameters(call, values[-1])
+        else:
+            values.append(decoded(call, rank, message))
     return values
 
 
-def _link(call: Call, arrays: dict[int, list[Any]]) -> set[int]:
-    """Replace the tensors that require grad by ones whose gradients go back to their senders. Returns those senders."""
-    places = [
-        (rank, index)
-        for rank in sorted(arrays)
-        for index, array in enumerate(arrays[rank])
-        if getattr(array, "requires_grad", False)
-    ]
-    if not places:
-        return set()
-    group, size = call.group, call.comm.size
-
-    def gather(tensors: Tensors, tag: str) -> Tensors:
-        return [tensor for theirs in group.run(ALL_GATHER, (tag,), tensors) for tensor in theirs]
-
-    def sum_for_senders(gradients: Tensors, tag: str) -> Tensors:
-        by_sender: list[list[torch.Tensor]] = [[] for _ in range(size)]
-        for (rank, _), gradient in zip(places, gradients, strict=True):
-            by_sender[rank].append(gradient)
-        received = group.run(ALL_TO_ALL, (tag,), by_sender)
-        return [functools.reduce(torch.add, parts) for parts in zip(*received, strict=True)]
-
-    inputs = [arrays[rank][index] for rank, index in places if rank == call.comm.rank]
-    linear = LinearMap(gather, sum_for_senders, f"collective {call.number}")
-    for (rank, index), tensor in zip(places, link(inputs, [arrays[r][i] for r, i in places], linear), strict=True):
-        arrays[rank][index] = tensor
-    return {rank for rank, _ in places}
+def _linked(
+    call: Call, value: Any, attachments: Attachments | None, incoming: dict[int, IncomingValue], part: str
+) -> dict[int, Any]:
+    """The values that have tensors, with gradients that go back to their senders."""
+    me, values = call.comm.rank, {rank: other.take_apart() for rank, other in incoming.items()}
+    if attachments and attachments.followed:
+        values[me] = take_apart(value)
+    inputs = values[me].tensors if me in values else []
+    sent = dict.fromkeys(range(call.comm.size), range(len(inputs)))
+    linear = routing(call.group, ALL_TO_ALL, sent, {rank: len(each.tensors) for rank, each in values.items()})
+    return link_values(call, inputs, dict(sorted(values.items())), linear, part)

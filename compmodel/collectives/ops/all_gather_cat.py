@@ -5,18 +5,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compmodel import tree
 from compmodel.collectives.buffers import Buffers, all_gather_buffers
 from compmodel.collectives.call import Call
+from compmodel.collectives.deferred import in_callers_graph
 from compmodel.collectives.inplace import aliasing, check_writable, mark_written
 from compmodel.collectives.joining import join
-from compmodel.collectives.ops.all_gather import receive_all
+from compmodel.collectives.ops.all_gather import Differentiable, receive_all
 from compmodel.collectives.signature import Finish, Operation
 from compmodel.tree.pairing import describe_node
 from compmodel.wire.buffers.memory import address_of, allocate, bytes_of, copy_into
 from compmodel.wire.buffers.streams import fill
 from compmodel.wire.copies import snapshot
 from compmodel.wire.encode.refusals import too_deep
-from compmodel.wire.messages import TENSOR, BufferMessage, Message
+from compmodel.wire.messages import PARAMETERS, TENSOR, BufferMessage, Message
 
 
 class Into(NamedTuple):
@@ -38,6 +40,8 @@ def all_gather_cat(call: Call, value: Any) -> Finish:
             if isinstance(value, torch.Tensor) and aliasing([value, out]):
                 value = value.clone()
         message, attachments = call.comm.encoder.encode(value)
+        if attachments and attachments.flags & PARAMETERS:
+            message, attachments = call.comm.encoder.encode(value := _as_tensors(value))
     except Exception as error:
         call.refuse(error)
     messages = call.agree(message)
@@ -58,11 +62,18 @@ def all_gather_cat(call: Call, value: Any) -> Finish:
             raise ValueError(f"{call.describe()}: out= must be {describe_node(result)}, and is {describe_node(out)}")
         return out.copy_(result)
 
-    return finish
+    return in_callers_graph(call, finish) if type(gathered) is Differentiable and out is None else finish
+
+
+def _as_tensors(value: Any) -> Any:
+    """Joined Parameters are no copy of a model's, but a tensor that depends on them. So gradients must reach them."""
+    return tree.map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, torch.nn.Parameter) else leaf, value)
 
 
 def _snapshot(call: Call, value: Any) -> Any:
-    return Into(snapshot(value.value), value.out) if type(value) is Into else snapshot(value)
+    if type(value) is Into:
+        return Into(snapshot(value.value, _as_tensors), value.out)
+    return snapshot(value, _as_tensors)
 
 
 ALL_GATHER_CAT = Operation("all_gather_cat", all_gather_cat, ("dim", "pad_value", "pad_side"), _snapshot)
@@ -81,7 +92,7 @@ def _receive_in_place(call: Call, own: torch.Tensor, messages: Sequence[Message]
     if not address_of(own):  # On a device that computes on demand, each slice would be a compilation.
         return None
     entries = [header.entries[0] for header in headers]
-    kinds = {(e.dtype, e.shape[1:], e.device, e.requires_grad, e.order, bool(e.shape and e.nbytes)) for e in entries}
+    kinds = {(e.dtype, e.shape[1:], e.device, bool(e.grad), e.order, bool(e.shape and e.nbytes)) for e in entries}
     if kinds != {(own.dtype, own.shape[1:], entries[0].device, False, (), True)}:
         return None
     shape = sum([entry.shape[0] for entry in entries]), *own.shape[1:]

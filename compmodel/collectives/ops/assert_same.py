@@ -33,7 +33,7 @@ def assert_same(call: Call, value: Any) -> Finish:
     """Raise on every rank unless all hold the same value."""
     dtensors: dict[str, Any] = {}
     try:
-        message, attachments = call.comm.encoder.encode(value)
+        message, attachments = call.comm.encoder.encode(value, is_sent=False)
     except Exception as error:
         with contextlib.suppress(Exception):
             leaves, layout = flatten(value)

@@ -4,13 +4,15 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import torch
 
 from compmodel import limits, tree
+from compmodel.collectives.autograd import link
 from compmodel.collectives.buffers import data_paths
 from compmodel.collectives.call import Call
-from compmodel.collectives.inplace import aliasing, check_ties, check_writable, mark_written
+from compmodel.collectives.inplace import aliasing, check_ties, check_writable, mark_written, write
 from compmodel.collectives.layout import Layout, flatten, gather_outlines
-from compmodel.collectives.ops.broadcast import broadcast
+from compmodel.collectives.ops.broadcast import broadcast, from_root
 from compmodel.collectives.signature import Finish, Operation, digest
 from compmodel.transport import algorithms
 from compmodel.tree.pairing import Disagreement, Pairing, pair
@@ -43,8 +45,9 @@ def broadcast_inplace(call: Call, value: Any) -> Finish:
     inline = layout.is_canonical and nbytes <= limits.INLINE_BYTES and devices.count("cpu") == len(devices)
     key = _key(call.signature.key, layout.key, (aliases and digest(aliases)) or None)
     payloads = call.agree_on_layout(key, joined(arrays, nbytes) if inline and is_root else b"", root)
+    followed = layout.differentiable
     if payloads is None or not layout.is_canonical:
-        dense, devices, others = _align(call, leaves, layout)
+        dense, devices, others, followed = _align(call, leaves, layout)
         _move(call, _plain(leaves, dense), devices)
     elif not inline:
         _move(call, arrays, devices)
@@ -52,12 +55,15 @@ def broadcast_inplace(call: Call, value: Any) -> Finish:
         fill(arrays, memoryview(payloads[0]))
     if not is_root:
         mark_written([leaves[index] for index in layout.dense])
-    received = broadcast(call, [leaves[index] for index in others]) if others else None
+    sent = [leaves[index] for index in others]
+    received = broadcast(call, sent) if others else None
 
     def finish() -> Any:
-        if is_root or not received:
+        if (followed or layout.differentiable) and torch.is_grad_enabled():
+            _follow_writes(call, leaves, followed, layout.differentiable)
+        if not received or (new := received()) is sent:
             return value
-        for index, leaf in zip(others, received(), strict=True):
+        for index, leaf in zip(others, new, strict=True):
             leaves[index] = leaf
         return tree.rebuild(value, leaves)
 
@@ -65,6 +71,18 @@ def broadcast_inplace(call: Call, value: Any) -> Finish:
 
 
 BROADCAST_INPLACE = Operation("broadcast", broadcast_inplace, ("src", "inplace"))
+
+
+def _follow_writes(call: Call, leaves: list[Any], followed: list[int], differentiable: list[int]) -> None:
+    """Tell autograd that the `followed` leaves now come from the root's, and that the others come from nothing."""
+    is_root, targets = call.comm.rank == call.signature.root, [leaves[index] for index in followed]
+    results = [target.detach().clone() for target in targets]
+    if targets:
+        results = link(call, targets if is_root else [], results, from_root(call, results), ", in place")
+    for target, result in zip(targets, results, strict=True):
+        write(target, result)
+    for index in set(differentiable).difference(followed):
+        write(leaves[index], leaves[index].detach().clone())
 
 
 def _plain(leaves: list[Any], indices: list[int]) -> list[Any]:
@@ -86,10 +104,11 @@ def _move(call: Call, arrays: list[Any], devices: list[str | None]) -> None:
         algorithms.all_gather(path, call, sizes, [stream if size else Stream(()) for size in sizes])
 
 
-def _align(call: Call, leaves: list[Any], layout: Layout) -> tuple[list[int], list[str | None], list[int]]:
+def _align(call: Call, leaves: list[Any], layout: Layout) -> tuple[list[int], list[str | None], list[int], list[int]]:
     """The layouts hash differently. Say where they differ, or go on if it is only in devices, ties or spelling.
 
-    Returns, in an order that all ranks share, this rank's dense leaves, the device of each, and its other leaves.
+    Returns, in an order that all ranks share, this rank's dense leaves, the device of each, its other leaves, and
+    the dense ones that are differentiable on the root.
     """
     assert call.signature.root is not None
     me, root = call.comm.ranks[call.comm.rank], call.comm.ranks[call.signature.root]
@@ -109,4 +128,6 @@ def _align(call: Call, leaves: list[Any], layout: Layout) -> tuple[list[int], li
     pair(gather_outlines(call, leaves, layout)[0], Pairing(merge, missing_remedy=_SAME_LAYOUT))
     check_ties(columns, [root])
     devices = [{leaf.spec.device for leaf in column.values()} for _, column in columns]
-    return [column[me].index for _, column in columns], [d.pop() if len(d) == 1 else None for d in devices], others
+    dense = [column[me].index for _, column in columns]
+    followed = [column[me].index for _, column in columns if column[root].spec.differentiable]
+    return dense, [d.pop() if len(d) == 1 else None for d in devices], others, followed

@@ -10,8 +10,7 @@ from compmodel.collectives.signature import Finish, Operation
 def gather(call: Call, value: Any) -> Finish:
     """Each rank's value on the root."""
     assert call.signature.root is not None
-    finish = send_each(call, [value], [call.signature.root], None)
-    return lambda: finish() or None
+    return send_each(call, [value], [call.signature.root], None)
 
 
 GATHER = Operation("gather", gather, ("dst",))

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from compmodel import tree
-from compmodel.collectives.autograd import LinearMap, Tensors, link
 from compmodel.collectives.call import Call
+from compmodel.collectives.deferred import in_callers_graph
 from compmodel.collectives.dtensors import completed, is_dtensor, is_dtensor_class, is_replicated
-from compmodel.collectives.inplace import aliasing, check_writable, mark_written
+from compmodel.collectives.inplace import aliasing, check_writable, mark_written, write
 from compmodel.collectives.layout import Layout, flatten
 from compmodel.collectives.reduction.alignment import align
-from compmodel.collectives.reduction.kernels import counted, scaled
-from compmodel.collectives.reduction.plan import Column, Plan, Work
+from compmodel.collectives.reduction.gradients import follow
+from compmodel.collectives.reduction.plan import Column, Plan
 from compmodel.collectives.signature import Finish, Operation, digest
 from compmodel.errors import UnsupportedValueError
 from compmodel.reporting import name_path, name_type
@@ -67,7 +67,8 @@ def reduce(call: Call, value: Any) -> Finish:
             targets, aliases = _targets(call, plan, leaves, layout, out)
             key = digest(key, aliases) if aliases and out is None else key
             # A target that shares memory with another leaf would be read after it is written.
-            outputs = None if plan.differentiable or (aliases and not plan.inline_bytes) else targets
+            is_in_graph = plan.differentiable or getattr(out, "grad_fn", None)
+            outputs = None if is_in_graph or (aliases and not plan.inline_bytes) else targets
         payload, work = plan.prepare(call, leaves, weight, outputs)
     except _HasDTensors:
         return _reduce_full_tensors(call, Operands(value, weight, out, function), leaves)
@@ -87,15 +88,18 @@ def reduce(call: Call, value: Any) -> Finish:
             call.refuse(error)
         payloads = call.agree(payload)
     reduce_others = plan.exchange(call, work, payloads, leaves, function)
+    put_in_graph = follow(call, ALL_REDUCE, plan, work, leaves) if plan.differentiable else None
 
     def finish() -> Any:
         if reduce_others:
             reduce_others()
+        results: Any = list(map(cast_array, work.outputs, plan.result_dtypes)) if plan.casts else work.outputs
+        if put_in_graph:
+            results = put_in_graph(list(results))
         if not plan.gets_result:
             return None
-        results = work.outputs
-        if plan.casts or plan.differentiable or targets:
-            results = _delivered(call, plan, work, leaves, targets)
+        if plan.has_subclasses or targets:
+            results = _delivered(plan, results, leaves, targets)
         for index, result in zip(plan.indices, results):  # noqa: B905
             leaves[index] = result
         if signature.scatters:
@@ -109,7 +113,8 @@ def reduce(call: Call, value: Any) -> Finish:
             return value
         return dict(zip(value, leaves)) if layout.is_flat and type(value) is dict else tree.rebuild(value, leaves)  # noqa: B905
 
-    return finish
+    is_differentiable = put_in_graph or work.has_differentiable_others
+    return in_callers_graph(call, finish) if is_differentiable and out is None else finish
 
 
 def _reduce_full_tensors(call: Call, operands: Operands, leaves: list[Any]) -> Finish:
@@ -178,49 +183,16 @@ def _targets(call: Call, plan: Plan, leaves: list[Any], layout: Layout, out: Any
     return [out], aliasing([out, leaves[0]])
 
 
-def _delivered(call: Call, plan: Plan, work: Work, leaves: list[Any], targets: list[Any] | None) -> list[Any]:
-    """The dense results as the caller gets them: in their dtypes and classes, in the graph, and in their targets."""
-    results = list(work.outputs)
-    if plan.casts:
-        results = list(map(cast_array, results, plan.result_dtypes))
-    if plan.differentiable:
-        inputs = [leaves[plan.indices[position]] for position in plan.differentiable]
-        linked = link(inputs, [results[position] for position in plan.differentiable], _linear_map(call, plan, work))
-        for position, result in zip(plan.differentiable, linked, strict=True):
-            # Autograd follows a write into a tensor that it computed. A leaf of its graph only takes the data.
-            target = targets[position] if targets else None
-            is_followed = target is not None and not (target.is_leaf and target.requires_grad)
-            results[position] = target.copy_(result) if is_followed else result  # type: ignore[union-attr]
+def _delivered(plan: Plan, results: list[Any], leaves: list[Any], targets: list[Any] | None) -> list[Any]:
+    """The dense results as the caller gets them: in their classes, and in their targets."""
     if targets is None:
         return list(map(_like, map(leaves.__getitem__, plan.indices), results)) if plan.has_subclasses else results
-    for target, result in zip(targets, results):  # noqa: B905
+    for position, (target, result) in enumerate(zip(targets, results)):  # noqa: B905
         if result is not target:
-            copy_into(target, result)
+            is_in_graph = position in plan.differentiable or getattr(target, "grad_fn", None)
+            (write if is_in_graph else copy_into)(target, result)
     mark_written(targets)
     return targets
-
-
-def _linear_map(call: Call, plan: Plan, work: Work) -> LinearMap:
-    """Each result is the sum over the ranks of a leaf times that rank's share."""
-    group, shares = call.group, []
-    for position in plan.differentiable:
-        weights = counted(plan.dense[position].holders, work.weights)
-        factors = dict(zip(weights, scaled(list(weights.values())), strict=True))
-        own = factors.get(call.comm.rank, 0.0)
-        shares.append(own / sum(factors.values()) if plan.signature.op == "mean" else float(own > 0))
-
-    def weighed(tensors: Tensors) -> Tensors:
-        # A rank that does not count passes on no NaN.
-        return [
-            tensor * share if share else torch.zeros_like(tensor) for tensor, share in zip(tensors, shares, strict=True)
-        ]
-
-    def summed(tensors: Tensors, tag: str) -> Tensors:
-        totals: Tensors = group.run(ALL_REDUCE, (tag, "sum"), tensors)
-        return totals
-
-    name = f"collective {call.number}"
-    return LinearMap(lambda xs, tag: summed(weighed(xs), tag), lambda xs, tag: weighed(summed(xs, tag)), name)
 
 
 def _own_shard(call: Call, whole: Any) -> Any:
@@ -250,6 +222,10 @@ def _like(leaf: Any, result: Any) -> Any:
 
 
 def _check_weight(weight: Any) -> Any:
+    if getattr(weight, "requires_grad", False) and torch.is_grad_enabled():
+        raise ValueError(
+            "no gradient flows to weight=. Pass its detach(), or sum weight * value and weight, and divide the two."
+        )
     number = weight.item() if getattr(weight, "shape", None) in ((), (1,)) else weight
     try:
         is_valid = isinstance(number, numbers.Real) and (number == 0 or 0 < float(number) < math.inf)

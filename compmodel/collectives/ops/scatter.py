@@ -11,8 +11,7 @@ from compmodel.collectives.signature import Finish, Operation
 def scatter(call: Call, values: Any) -> Finish:
     """This rank's item of the root's values."""
     root = call.signature.root
-    finish = send_each(call, one_for_each(call, values) if call.comm.rank == root else [], range(call.comm.size), root)
-    return lambda: finish()[0]
+    return send_each(call, one_for_each(call, values) if call.comm.rank == root else [], range(call.comm.size), root)
 
 
 SCATTER = Operation("scatter", scatter, ("src",), snapshot_on_root)

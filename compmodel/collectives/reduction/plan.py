@@ -16,7 +16,7 @@ import torch
 from compmodel import limits
 from compmodel.collectives.call import Call
 from compmodel.collectives.layout import LeafSpec
-from compmodel.collectives.ops.all_gather import receive_all
+from compmodel.collectives.ops.all_gather import Differentiable, receive_all
 from compmodel.collectives.reduction.kernels import ReduceKernel, counted, dtypes_for, native, reduce_values
 from compmodel.collectives.signature import Finish, LeafOps
 from compmodel.reporting import name_path
@@ -74,6 +74,7 @@ class Work:
     weights: Sequence[float] | None = None
     values: Any = None
     attachments: Any = None
+    has_differentiable_others = False
 
 
 class Plan:
@@ -127,8 +128,12 @@ class Plan:
         specs: list[Any] = [column.spec for column in self.dense]
         self.indices = [column.leaf for column in self.dense]
         self.casts = has_subclasses or any(s.dtype != c for s, c in zip(specs, self._carriers, strict=True))
-        flows = signature.op in ("sum", "mean") and signature.root is None
-        self.differentiable = [position for position, spec in enumerate(specs) if flows and spec.differentiable]
+        self.differentiable = {
+            position: op
+            for position, spec in enumerate(specs)
+            if spec.differentiable and (op := self._op_of(self.dense[position])) not in ("any", "all")
+        }
+        """The op of each dense column through which gradients flow, by its position."""
         self._has_direct = any(bucket.is_direct for bucket in self._buckets)
         # Inline data reaches every rank, so its cost grows with the ranks.
         fits = sum(self._sizes) * comm.size <= 2 * limits.INLINE_BYTES and not self._has_direct
@@ -182,7 +187,8 @@ class Plan:
         if self.others:
             start = self._message_start
             messages = [payload[start:] for payload in payloads] if start else payloads
-            gathered = receive_all(call, work.values, work.attachments, messages)
+            gathered = receive_all(call, work.values, work.attachments, messages, ", other leaves")
+            work.has_differentiable_others = type(gathered) is Differentiable
             finish = functools.partial(self._reduce_others, call, gathered, leaves, function)
             if self.signature.inplace and self._buckets:  # They may disagree, and nothing is to be overwritten then.
                 finish = finish()
@@ -261,8 +267,7 @@ class Plan:
                 result = reduce_values(op, [values[rank] for rank in chosen], [*chosen.values()] if weights else None)
             except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:
                 raise _disagreement(call, column, values, f"These have no {op}: {error}.") from None
-            flows = op in ("sum", "mean") and signature.root is None
-            leaves[column.leaf] = result if flows or not isinstance(result, torch.Tensor) else result.detach()
+            leaves[column.leaf] = result
         # The function runs only once all has been checked, since it runs on no rank but those that get the result.
         for index, arguments in checked if self.gets_result else ():
             leaves[index] = functools.reduce(function, arguments)

@@ -1,6 +1,6 @@
 """The manifest of a message: a line for each tensor or array, from which the receiver allocates it.
 
-A line reads `device requires_grad tie order description`, the last two as lists with commas.
+A line reads `device grad tie order description`, the last two as lists with commas.
 Training loops send the same layouts at every step, so both directions are cached.
 """
 
@@ -16,6 +16,8 @@ from compmodel.wire.buffers.dtypes import DType
 from compmodel.wire.buffers.placeholders import describe_buffer, read_buffer
 
 UNTIED = -1
+LEAF, IN_GRAPH = 1, 2
+"""The `grad` of a tensor that requires grad: it arrives as a leaf, or gradients flow back to its sender."""
 # The three caches hold about 5 MiB when they are full.
 _CACHED_LINES, _CACHED_MANIFESTS = 2048, 64
 _SHORT_BYTES = 4 * limits.KIB
@@ -28,7 +30,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     device: str
     """The kind of device that it left, such as `cuda`."""
-    requires_grad: bool
+    grad: int
     tie: int
     """The earlier buffer whose memory this one shares, or `UNTIED`."""
     order: tuple[int, ...]
@@ -41,11 +43,11 @@ class Entry(NamedTuple):
 
 @lru_cache(_CACHED_LINES)
 def write_line(
-    dtype: DType, shape: Sequence[int], device: str, requires_grad: bool, tie: int, order: tuple[int, ...]
+    dtype: DType, shape: Sequence[int], device: str, grad: int, tie: int, order: tuple[int, ...]
 ) -> tuple[bytes, int]:
     """A buffer's line, and the number of bytes that travel for it."""
     lists = (",".join(map(str, cells)) for cells in (order, describe_buffer(dtype, shape)))
-    line = " ".join((device, str(int(requires_grad)), str(tie), *lists)).encode()
+    line = " ".join((device, str(int(grad)), str(tie), *lists)).encode()
     # Read back, so that the sender refuses what a receiver would.
     return line, read_line(line).nbytes
 
@@ -53,19 +55,19 @@ def write_line(
 @lru_cache(_CACHED_LINES)
 def read_line(line: bytes) -> Entry:
     """The inverse of `write_line`. Raises `ValueError` for a damaged line."""
-    device, grad, tied_to, dimensions, description = line.decode().split(" ")
+    device, kind_of_grad, tied_to, dimensions, description = line.decode().split(" ")
     dtype, shape = read_buffer(list(map(int, description.split(","))))
     order = tuple(map(int, dimensions.split(","))) if dimensions else ()
-    requires_grad, tie = grad == "1", int(tied_to)
+    grad, tie = int(kind_of_grad), int(tied_to)
     if order and sorted(order) != list(range(len(shape))):
         raise ValueError(f"{order} is no order of {len(shape)} dimensions")
-    if requires_grad and not (isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)):
+    if grad and not (isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)):
         raise ValueError(f"{dtype} cannot require grad")
     nbytes = math.prod(shape) * dtype.itemsize if tie == UNTIED and device != "meta" else 0
     like = None
-    if isinstance(dtype, torch.dtype) and device == "cpu" and 0 < nbytes < limits.MIB and not (order or requires_grad):
+    if isinstance(dtype, torch.dtype) and device == "cpu" and 0 < nbytes < limits.MIB and not (order or grad):
         like = _one_element(dtype).expand(shape)
-    return Entry(dtype, shape, device, requires_grad, tie, order, nbytes, like)
+    return Entry(dtype, shape, device, grad, tie, order, nbytes, like)
 
 
 @cache

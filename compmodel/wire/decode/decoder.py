@@ -22,9 +22,9 @@ _LARGE_SKELETON = 16 * limits.KIB
 
 class _Unpickler(pickle.Unpickler):
     arrays: Sequence[Any] = ()
-    texts: Sequence[str] = ()
+    texts: Sequence[Any] = ()
 
-    def persistent_load(self, number: int) -> str:
+    def persistent_load(self, number: int) -> Any:
         return self.texts[number]
 
     def find_class(self, module: str, name: str) -> Any:
@@ -82,7 +82,7 @@ def decode(message: Message) -> Any:
 
 
 def assemble(
-    skeleton: Message, arrays: Sequence[Any], more: Callable[[], Message] | None = None, texts: Sequence[str] = ()
+    skeleton: Message, arrays: Sequence[Any], more: Callable[[], Message] | None = None, texts: Sequence[Any] = ()
 ) -> Any:
     """The value that a skeleton makes of its buffers and long strings. `more` fetches its next part, with theirs."""
     if more is None and not skeleton:

@@ -9,9 +9,11 @@ import torch
 
 from compmodel import limits
 from compmodel.recursion import require_stack
+from compmodel.torch_private import dual_level, is_transforming
 from compmodel.wire.buffers.streams import joined
 from compmodel.wire.encode.pickler import Attachments, Pickler, TextPickler, holds_long_text
 from compmodel.wire.encode.refusals import refusal_to_send
+from compmodel.wire.encode.scan import TensorScan, check_no_tangents
 from compmodel.wire.garbage import without_gc
 from compmodel.wire.messages import (
     BUFFER_HEADER,
@@ -49,11 +51,14 @@ class Encoder:
         self._emitted: int | None = None  # How many buffers have left in parts, once a part has.
         self._emitted_bytes = 0
 
-    def encode(self, value: Any, emit: Emit | None = None, inline: bool = True) -> tuple[bytes, Attachments | None]:
+    def encode(
+        self, value: Any, emit: Emit | None = None, inline: bool = True, is_sent: bool = True
+    ) -> tuple[bytes, Attachments | None]:
         """The message for `value`, and its buffers. Raises `UnsupportedValueError`.
 
         With `emit`, a long value leaves in parts while it is being encoded, each with the sources of its buffers.
         That bounds the memory, and lets the receiver decode meanwhile. The last part is returned.
+        A value that is only copied or compared is not `is_sent`.
         """
         kind = type(value)
         if kind is str:
@@ -68,8 +73,11 @@ class Encoder:
             return encode_text(str(value), _PATH), None
 
         pickler, chunks = self._pickler, self._chunks
-        self._emit = emit
+        self._emit, pickler.is_sent = emit, is_sent
         try:
+            if dual_level() >= 0 or is_transforming():
+                (scan := TensorScan()).dump(value)
+                check_no_tangents(scan.found.values())
             if kind is not torch.Tensor or value.__dict__ or pickler.attach_tensor(value) is None:
                 if emit and holds_long_text(value):
                     pickler = self._pickler = TextPickler(self._write, self._send_text)
@@ -92,7 +100,8 @@ class Encoder:
         else:
             pickler.clear_memo()
             chunks.clear()
-            pickler.attachments = self._emit = None
+            pickler.stateful.clear()
+            pickler.attachments = pickler.state = self._emit = None
         return message, attachments
 
     def _emit_text(self, text: str, emit: Emit) -> bytes:
@@ -141,5 +150,5 @@ class Encoder:
         inline = not nbytes or (inline and attachments.on_host and nbytes <= limits.INLINE_BYTES * self._inline_factor)
         manifest = b"\n".join(attachments.lines[self._emitted :])
         data = joined(attachments.sources[self._emitted :], nbytes) if inline else b""
-        header = BUFFER_HEADER.pack(kind, inline, attachments.requires_grad, len(manifest), sum(map(len, skeleton)))
+        header = BUFFER_HEADER.pack(kind, inline, attachments.flags, len(manifest), sum(map(len, skeleton)))
         return b"".join((header, manifest, *skeleton, data))

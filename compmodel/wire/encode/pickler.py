@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import Parameter
 
 from compmodel import limits
+from compmodel.reporting import name_type
 from compmodel.tree.containers import FrozenDict
 from compmodel.wire import guard
 from compmodel.wire.buffers.dtypes import QUANTIZED, Array, dtype_name
-from compmodel.wire.buffers.manifest import UNTIED, write_line
+from compmodel.wire.buffers.manifest import IN_GRAPH, LEAF, UNTIED, write_line
 from compmodel.wire.buffers.memory import (
     NO_BYTES,
     NULL_PAGES,
@@ -25,7 +27,8 @@ from compmodel.wire.buffers.memory import (
 )
 from compmodel.wire.encode import recipes
 from compmodel.wire.encode.names import NAMED_TYPES, reduce_named
-from compmodel.wire.messages import OUTSIDE_GRAPH
+from compmodel.wire.encode.scan import TensorScan
+from compmodel.wire.messages import FOLLOWED, PARAMETERS
 
 _SEARCHED_FOR_TEXT = 256
 # Up to this size, two more copies of an array cost less than its line in a manifest.
@@ -34,6 +37,10 @@ _NAMES = {np.dtype(code): dtype_name(np.dtype(code)) for code in np.typecodes["A
 _SEQUENCES = (list, tuple)
 _ATOMS = frozenset({int, float, bool, type(None)})
 _reducers, _named = guard.policy.reducers, guard.policy.named
+
+STATEFUL = (torch.nn.Module, torch.optim.Optimizer, Parameter)
+"""Their tensors are state, which travels as a copy. Gradients flow back to any other tensor that requires them."""
+_HOLDS_STATE = object()
 
 Write = Callable[[Any], object]
 
@@ -47,7 +54,7 @@ def attached(index: int) -> Array:
 class Attachments:
     """The buffers taken out of one value, with what a message says of them."""
 
-    __slots__ = ("_first_at", "_first_of", "arrays", "lines", "nbytes", "on_host", "requires_grad", "sources")
+    __slots__ = ("_first_at", "_first_of", "arrays", "flags", "followed", "lines", "nbytes", "on_host", "sources")
 
     def __init__(self) -> None:
         self.arrays: list[Any] = []
@@ -55,11 +62,13 @@ class Attachments:
         # What to read for each array: its bytes if they lie in order on the host, or else a view of it.
         self.sources: list[Array | memoryview] = []
         self.nbytes = 0
-        self.on_host, self.requires_grad = True, 0
+        self.on_host, self.flags = True, 0
+        self.followed: list[int] = []
+        """The numbers of the tensors to which gradients are to flow back."""
         self._first_at: dict[int, int] = {}
         self._first_of: dict[tuple[Any, ...], int] = {}
 
-    def add(self, array: Array, device: str, requires_grad: bool, address: int) -> int:
+    def add(self, array: Array, device: str, grad: int, address: int) -> int:
         """Take a buffer, and return its number."""
         index, tie, order = len(self.arrays), UNTIED, ()
         if address and (first := self._first_at.setdefault(address, index)) != index:
@@ -68,12 +77,14 @@ class Attachments:
         if source is None:
             order = memory_order(array)  # type: ignore[assignment]
             source = permuted(array, order) if order else array
-        line, nbytes = write_line(array.dtype, array.shape, device, requires_grad, tie, order)
+        line, nbytes = write_line(array.dtype, array.shape, device, grad, tie, order)
         self.arrays.append(array)
         self.lines.append(line)
         self.sources.append(source if nbytes else NO_BYTES)
         self.nbytes += nbytes
-        self.requires_grad |= requires_grad
+        if grad == IN_GRAPH:
+            self.followed.append(index)
+            self.flags |= FOLLOWED
         return index
 
     def _tie(self, tensor: Any, first: int, index: int) -> int:
@@ -95,18 +106,27 @@ class Pickler(pickle.Pickler):
     def __init__(self, write: Write) -> None:
         super().__init__(types.SimpleNamespace(write=write), protocol=5)
         self.attachments: Attachments | None = None
+        self.is_sent = True
+        """Otherwise the value stays on this rank, to be copied or compared."""
+        self.stateful: list[Any] = []
+        self.state: TensorScan | None = None
+        """The tensors of the `stateful` objects met so far. They are only looked for once one requires grad."""
 
     def reducer_override(self, value: Any) -> Any:
         """Pickle calls this for everything but exact builtin containers, numbers and strings."""
         kind: Any = type(value)
         if kind is torch.Tensor:
             if (index := self.attach_tensor(value)) is None:
-                return recipes.reduce_special_tensor(value)
+                return self._apply(recipes.reduce_special_tensor, value)
             return recipes.with_attributes(value, attached, index) if value.__dict__ else (attached, (index,))
         if value is attached:
             return NotImplemented
         if kind in _reducers:
-            return NotImplemented if (reducer := _reducers[kind]) is None else self._apply(reducer, value)
+            if (reducer := _reducers[kind]) is _HOLDS_STATE:
+                self.stateful.append(value)
+            elif reducer is not None:
+                return self._apply(reducer, value)
+            return NotImplemented
         if kind is np.ndarray:
             return self._reduce_array(value) if value.itemsize and not value.dtype.hasobject else NotImplemented
         if id(value) in _named:
@@ -122,16 +142,42 @@ class Pickler(pickle.Pickler):
         if kind.__module__ != "typing" and kind not in recipes.NEVER_NAMED:
             guard.check(kind)
         reducer = recipes.reducer_for(kind)
+        if holds_state := reducer is None and issubclass(kind, STATEFUL):
+            self.stateful.append(value)
         if not has_name:
-            guard.policy.remember(_reducers, kind, reducer, kind)
+            guard.policy.remember(_reducers, kind, _HOLDS_STATE if holds_state else reducer, kind)
         return NotImplemented if reducer is None else self._apply(reducer, value)
 
     def _apply(self, reducer: Callable[[Any], Any], value: Any) -> Any:
-        recipe = reducer(value)
-        if recipe is NotImplemented and isinstance(value, torch.Tensor) and recipes.is_in_graph(value):
-            self.attachments = self.attachments or Attachments()
-            self.attachments.requires_grad |= OUTSIDE_GRAPH
+        if not isinstance(value, torch.Tensor):
+            return reducer(value)
+        if issubclass(type(value), Parameter):
+            self.stateful.append(value)
+            if value.requires_grad and torch.is_grad_enabled():
+                self.attachments = self.attachments or Attachments()
+                self.attachments.flags |= PARAMETERS
+            return reducer(value)
+        if not (value.requires_grad and recipes.is_in_graph(value)):
+            return reducer(value)
+        if self._is_state(value):
+            with torch.no_grad():
+                recipe = reducer(value)
+            if recipe is not NotImplemented:  # Its parts are state too.
+                self.stateful.append(recipe[1])
+        elif (recipe := reducer(value)) is NotImplemented and self.is_sent:
+            raise guard.Refusal(
+                f"a {name_type(type(value))} requires grad and has its own dispatch or pickle hooks, so no gradient "
+                "could flow back to it",
+                "Pass its detach(), or a plain tensor.",
+            )
         return recipe
+
+    def _is_state(self, tensor: torch.Tensor) -> bool:
+        if self.stateful:
+            self.state = self.state or TensorScan()
+            self.state.dump(self.stateful.copy())
+            self.stateful.clear()
+        return self.state is not None and id(tensor) in self.state.found
 
     def attach_tensor(self, tensor: torch.Tensor) -> int | None:
         """Take a strided tensor out of band and return its number, or `None` for any other layout."""
@@ -141,10 +187,11 @@ class Pickler(pickle.Pickler):
         is_cpu = tensor.is_cpu
         if (address := tensor.data_ptr() if is_cpu else address_of(tensor)) < NULL_PAGES:
             check_not_freed(tensor)
+        grad = tensor.requires_grad and (IN_GRAPH if torch.is_grad_enabled() and not self._is_state(tensor) else LEAF)
         if is_cpu:
-            return attachments.add(tensor, "cpu", tensor.requires_grad, address)
+            return attachments.add(tensor, "cpu", grad, address)
         attachments.on_host = False
-        return attachments.add(tensor, tensor.device.type, tensor.requires_grad, address)
+        return attachments.add(tensor, tensor.device.type, grad, address)
 
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
         dtype = array.dtype
