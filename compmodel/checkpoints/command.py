@@ -26,7 +26,7 @@ def checkpoints(folder: Path, as_json: bool) -> int:
     if as_json:
         print(json.dumps(rows, indent=1))
     elif rows:
-        print(table([("checkpoint", "saved", "ranks", "size", "verdict", "values"), *map(_cells, rows)]))
+        print(table([("checkpoint", "saved", "ranks", "size", "values", "verdict"), *map(_cells, rows)]))
     else:
         print(f"{folder} has no checkpoint", file=sys.stderr)
     return int(not rows or any(row["fault"] for row in rows))
@@ -52,10 +52,10 @@ def _examine(path: Path) -> dict[str, Any] | None:
 
 def _cells(row: dict[str, Any]) -> list[str]:
     if row["fault"]:
-        cells = [Path(row["path"]).name, "", "", "", row["fault"], ""]
+        cells = [Path(row["path"]).name, "", "", "", "", row["fault"]]
     else:
         values = " ".join(f"{name}={value}" for name, value in list(row["values"].items())[:_SHOWN_VALUES])
         size = tqdm.format_sizeof(row["bytes"], "B")
-        cells = [Path(row["path"]).name, row["time"], str(row["ranks"]), size, "whole", values]
+        cells = [Path(row["path"]).name, row["time"], str(row["ranks"]), size, values, "whole"]
     # The text comes from the files, and must not drive the terminal.
     return [cell if cell.isprintable() else ascii(cell) for cell in cells]

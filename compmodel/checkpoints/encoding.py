@@ -25,6 +25,7 @@ from compmodel.errors import UnsupportedValueError
 from compmodel.reporting import name_type
 from compmodel.wire import guard
 from compmodel.wire.buffers.memory import NULL_PAGES, address_of, check_not_freed, memory_order
+from compmodel.wire.copies import snapshot
 
 _TEXTS = frozenset({str, bool, type(None)})
 _TENSORS = frozenset({torch.Tensor, Parameter})
@@ -188,7 +189,8 @@ class Encoder:
         if isinstance(recipe, str):
             self.named[name := f"{getattr(value, '__module__', kind.__module__)}:{recipe}"] = value
             return {"name": name, "object": None}
-        function, arguments, state, items, entries, setter = (*recipe, None, None, None, None)[:6]
+        padded: list[Any] = [*recipe, None, None, None, None]
+        function, arguments, state, items, entries, setter = padded[:6]
         if kind is zoneinfo.ZoneInfo:  # Its own recipe calls a method.
             function, arguments = kind, (value.key,)
         if setter is not None:
@@ -248,6 +250,9 @@ class Encoder:
             parts = [data.crow_indices(), data.col_indices(), data.values()]
         elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
             parts = [data.ccol_indices(), data.row_indices(), data.values()]
+        elif not self._is_stored:  # A copy that stays in this process can be any that a message could carry.
+            self._earlier(kept := snapshot(data))
+            return {"object": self._name(lambda: snapshot(kept)), "call": []}
         else:
             raise ValueError("it is neither dense nor sparse. Store the dense tensors that it is made of")
         return node | {"sparse": self._items(parts, path), "shape": tuple(tensor.shape)}

@@ -86,7 +86,7 @@ class Manifest(NamedTuple):
             _check_size(checkpoint / name, self.files[name].bytes)
             # Read and not mapped, so that a bad sector is an error and no SIGBUS.
             with (checkpoint / name).open("rb", buffering=0) as file:
-                hashed = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+                hashed = hashlib.file_digest(file, xxhash.xxh3_128)
         except OSError as error:
             raise _lost(name, error) from None
         if hashed.hexdigest() != self.files[name].xxh3_128:

@@ -96,8 +96,10 @@ def state_of(member: Any, keep_vars: bool = False) -> Any:
             return member.getstate()
         case np.random.RandomState():
             return member.get_state(legacy=False)
-        case np.random.Generator() | np.random.BitGenerator():
-            return getattr(member, "bit_generator", member).state
+        case np.random.Generator():
+            return member.bit_generator.state
+        case np.random.BitGenerator():
+            return member.state
     return member.state_dict()
 
 
@@ -116,8 +118,10 @@ def load_state(member: Any, state: Any) -> None:
             member.setstate(state)
         case np.random.RandomState():
             member.set_state(state)
-        case np.random.Generator() | np.random.BitGenerator():
-            getattr(member, "bit_generator", member).state = state
+        case np.random.Generator():
+            member.bit_generator.state = state
+        case np.random.BitGenerator():
+            member.state = state
         case _:
             member.load_state_dict(state)
 

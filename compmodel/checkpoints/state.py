@@ -238,7 +238,7 @@ class State:
 
     def _keep(self, tag: str) -> None:
         keeper, start = self._check_open(), time.monotonic()
-        slot = keeper.free_slot([self._copy, self._writer and self._writer.copy])
+        slot = keeper.free_slot([self._copy, self._writer.copy if self._writer else None])
         assert slot is not None
         self._copy, self._is_saved = without_gc(keeper.keep, slot, tag), False
         self._note_cost(start)
@@ -247,7 +247,7 @@ class State:
         now = time.monotonic()
         self._next_copy = now + (now - start) * _WORK_PER_COPY
 
-    def _save(self, tag: str, is_async: bool = False) -> Any:
+    def _save(self, tag: str, is_async: bool = False) -> Path | Future[Path]:
         # The ranks meet first, so that the wait for a late one does not count as the cost of a copy.
         self._await_writer(tag)
         self._keep(tag)

@@ -187,7 +187,7 @@ def test_the_command_lists_and_verifies(tmp_path, capsys):
     older, newer = save_steps(tmp_path, [10, 20])
     assert cli.main(["checkpoints", str(tmp_path)]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
-    assert [(row[0], *row[-2:]) for row in rows] == [(newer.name, "whole", "step=20"), (older.name, "whole", "step=10")]
+    assert [(row[0], *row[-2:]) for row in rows] == [(newer.name, "step=20", "whole"), (older.name, "step=10", "whole")]
     flip(newer / "own-0.safetensors", 9000)
     assert cli.main(["checkpoints", "--json", str(tmp_path)]) == 1
     assert [row["fault"] for row in json.loads(capsys.readouterr().out)] == [

@@ -138,6 +138,20 @@ def test_many_tensors_are_encoded_together_as_they_are_one_by_one(monkeypatch, o
     assert images[0] == images[1]
 
 
+def test_without_a_folder_a_value_needs_no_stored_form():
+    value = [torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), shared := [], shared, Meter(1).__init__, cycle]
+    state = cm.State({"value": [*value, lambda: 7]})
+    state["value"] = None
+    state.restore()
+    assert labels_by_path(state["value"][:-1]) == labels_by_path(value)
+    assert state["value"][1] is state["value"][2] and state["value"][-1]() == 7
+
+
+def test_a_value_may_be_200_levels_deep(tmp_path):
+    deep = functools.reduce(lambda inner, _: {"inner": inner}, range(200), 0)
+    assert resumed(tmp_path, {"value": deep}, {"value": None})["value"] == deep
+
+
 def test_sharing_and_memory_order_are_kept(tmp_path):
     image = GRID.contiguous(memory_format=torch.channels_last)
     state = resumed(tmp_path, {"value": [cycle(), image, image]}, {"value": None})
