@@ -21,6 +21,7 @@ from compmodel.api import (
 )
 from compmodel.checkpoints import CheckpointError, State, load_checkpoint
 from compmodel.collectives.group import Group
+from compmodel.collectives.tape import Tape
 from compmodel.errors import (
     CollectiveTimeout,
     DeadlockError,
@@ -86,6 +87,7 @@ __all__ = [
     "State",
     "Stats",
     "StopSignal",
+    "Tape",
     "Topology",
     "UnsupportedValueError",
     "UsageError",

@@ -10,6 +10,12 @@ from compmodel.errors import Error, MismatchError, UnsupportedValueError
 from compmodel.reporting import name_ranks, rank_table
 from compmodel.tree.pairing import Disagreement
 
+_SAME_CALLS = "Every rank must make the same calls in the same order. Is one of them under `if rank == 0`?"
+_SAME_BACKWARD = (
+    "Every rank must run the backward pass of a collective. A rank whose loss does not use the result can join it with "
+    "cm.Tape. If no gradient is to flow, pass a detach()."
+)
+
 
 class Report(NamedTuple):
     """What one rank tells the others of its call."""
@@ -31,9 +37,9 @@ def error_from(reports: dict[int, Report], number: int) -> Error | None:
             ranks=culprits,
         )
     if len({report.key for report in reports.values()}) > 1:
+        is_backward = any("tag='backward of collective" in report.call for report in reports.values())
         return MismatchError(
-            f"ranks disagree on collective {number}\n{calls}\n"
-            "Every rank must make the same calls in the same order. Is one of them under `if rank == 0`?",
+            f"ranks disagree on collective {number}\n{calls}\n{_SAME_BACKWARD if is_backward else _SAME_CALLS}",
             ranks=_outliers({rank: report.key for rank, report in reports.items()}),
         )
     for report in reports.values():
