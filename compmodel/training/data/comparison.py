@@ -105,10 +105,15 @@ def _picks(container: Any) -> list[tuple[int, Any]]:
     return [(place, container[place]) for place in spread(len(container), _IN_MEMORY)]
 
 
-def _marks(container: Any) -> list[Any]:
+def _marks(container: Any) -> Any:
     """They change if a container is reordered. A `collate_fn` may well alter a list's items, which must not count."""
-    mark: Any = id if isinstance(container, list | tuple) else outline
-    return [mark(item) for _, item in _picks(container)]
+    if isinstance(container, list | tuple):
+        return [id(item) for _, item in _picks(container)]
+    if isinstance(container, np.ndarray) or (
+        isinstance(container, torch.Tensor) and container.layout is torch.strided and not container.is_nested
+    ):
+        return outline(container[spread(len(container), _IN_MEMORY)])
+    return [outline(item) for _, item in _picks(container)]
 
 
 def _containers(dataset: Any) -> Iterator[Any]:

@@ -235,8 +235,9 @@ class _Iterator:
     def __len__(self) -> int:
         return self._source.count_batches()
 
-    def __del__(self) -> None:
-        self._close()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # The workers have ended by then, and modules have lost their globals.
+            self._close()
 
     def __next__(self) -> Any:
         current, progress = self._pass or self._begin(_is_in_for(sys._getframe().f_back)), self._source.progress

@@ -127,6 +127,13 @@ def test_a_list_is_compared_again_once_it_is_reordered(pair):
             data.reverse()
         with pytest.raises(cm.MismatchError):
             count(loader)
+        for array in (np.arange(100), torch.arange(100), torch.eye(4).to_sparse(), torch.zeros(0)):
+            loader = cm.auto_dataloader(array, 50, collate_fn=len)
+            assert count(loader) == len(array)
+            if len(array) == 100:
+                array[:] = array[random.Random(cm.get_rank()).sample(range(100), 100)]
+                with pytest.raises(cm.MismatchError):
+                    count(loader)
 
     pair.run(check)
 
