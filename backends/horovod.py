@@ -49,7 +49,7 @@ class _NumberedCalls:
 
 
 class HorovodModel(ComputationModel):
-    """Groups are process sets. Horovod has no point-to-point calls."""
+    """Groups are process sets."""
 
     summable = frozenset({torch.int32, torch.int64, torch.float32, torch.float64})
 

@@ -7,7 +7,6 @@ import atexit
 import functools
 import importlib
 import importlib.util
-import math
 import os
 import sys
 import threading
@@ -22,7 +21,7 @@ import torch
 from compmodel.errors import SetupError, UsageError
 from compmodel.model import ComputationModel
 from compmodel.topology import Launch, Origin, Topology
-from compmodel.waiting import HelperThreads
+from compmodel.waiting import Task, pool
 
 _SMALLEST_CELLS = 2048
 _GROWTH = 4
@@ -34,28 +33,18 @@ def _xla(submodule: str = "") -> Any:
     return importlib.import_module(f"torch_xla.{submodule}".rstrip("."))
 
 
-class _Room:
-    """Where the replicas of one process wait for each other.
-
-    XLA's CPU runtime aborts the process when a replica is 10 s late.
-    """
-
-    def __init__(self, replicas: int) -> None:
-        self.barrier = threading.Barrier(replicas)
-        self.notes: dict[int, bytes] = {}
-
-
 class _Starts(threading.local):
     count = 0
 
 
 _starts = _Starts()
-_rooms: dict[int, _Room] = {}
-_stuck: list[HelperThreads] = []
+_barriers: dict[int, threading.Barrier] = {}
+"""Where the replicas of one process wait for each other. XLA's CPU runtime aborts it when a replica is 10 s late."""
+_stuck: list[Task[None]] = []
 
 
 class XlaModel(ComputationModel):
-    """Every replica runs the same program, so there are no subgroups and no point-to-point calls."""
+    """Every replica runs the same program, so there are no subgroups."""
 
     ranks_are_threads = shares_programs_queue = True
 
@@ -75,15 +64,13 @@ class XlaModel(ComputationModel):
             raise UsageError(
                 "XLA's replicas are threads here, and this thread is none of them. Call from the replica's own thread."
             )
-        self._helpers = HelperThreads()
+        self._merging: Task[None] | None = None
         self.ranks_are_threads = replicas > 1
-        self._is_one_process = replicas == size
-        self.notes_interval = 0.0 if self._is_one_process else math.inf
         self._device: torch.device = xla.device()
         self._all_started_by = time.monotonic() + 1
         _starts.count += 1
-        self._room = _rooms.setdefault(_starts.count, _Room(replicas))
-        _rooms.pop(_starts.count - 2, None)
+        self._barrier = _barriers.setdefault(_starts.count, threading.Barrier(replicas))
+        _barriers.pop(_starts.count - 2, None)
 
     @classmethod
     def obstacle(cls, launch: Launch | None = None) -> str | None:
@@ -118,15 +105,16 @@ class XlaModel(ComputationModel):
         cells, size = _SMALLEST_CELLS, self.topology.world_size
         while cells < len(tensor):
             cells *= _GROWTH
-        with torch.inference_mode(False):  # The helper thread is not in that mode.
+        with torch.inference_mode(False):  # The pool's thread is not in that mode.
             padded = torch.zeros(-(-cells // size) * size, dtype=tensor.dtype, device="cpu")
         padded[: len(tensor)] = tensor
-        self._room.barrier.wait()
-        self._helpers.run(functools.partial(self._merge, padded), self._raise_if_interrupted)
+        self._merging = pool.start(functools.partial(self._merge, padded))
+        self._merging.result(self._check)
         tensor.copy_(padded[: len(tensor)])
 
     def _merge(self, padded: torch.Tensor) -> None:
-        """On a helper thread, because a replica in another process may never come."""
+        """On a thread of the pool, because another replica may never come."""
+        self._barrier.wait()
         xla, model, size = _xla(), _xla("core.xla_model"), self.topology.world_size
         xla.device(self._device.index)
         # `xm.all_reduce` aborts on the CPU runtime when two replicas compile it at once. These two do not.
@@ -147,27 +135,24 @@ class XlaModel(ComputationModel):
 
     def interrupt(self) -> None:
         super().interrupt()
-        self._room.barrier.abort()
+        self._barrier.abort()
 
-    def post_note(self, note: bytes) -> None:
-        self._room.notes[self.topology.rank] = note
-
-    def read_notes(self) -> dict[int, bytes] | None:
-        # A replica that ends before it has joined leaves no note, and torch-xla would wait for this one for ever.
-        if time.monotonic() > self._all_started_by and 0 < _running_replicas() < self._room.barrier.parties:
-            self._room.barrier.abort()
-        return dict(self._room.notes) if self._is_one_process else None
+    def _check(self) -> None:
+        self._raise_if_interrupted()
+        # No one tells of a replica that ends before it has joined, and torch-xla would wait for this one for ever.
+        if time.monotonic() > self._all_started_by and 0 < _running_replicas() < self._barrier.parties:
+            self._barrier.abort()
 
     def close(self, failed: bool) -> None:
-        self._room.barrier.abort()
-        if not self._helpers.close(_JOIN_SECONDS) and self.interrupted:
-            _stuck.append(self._helpers)
+        self._barrier.abort()
+        if self._merging and not self._merging.has_ended(_JOIN_SECONDS) and self.interrupted:
+            _stuck.append(self._merging)
             atexit.register(self.at_exit, True)  # So that it comes before torch-xla's own, if that is still possible.
 
     @classmethod
     def at_exit(cls, failed: bool) -> None:
         """torch-xla waits at exit for its devices, and so would wait for ever for a collective that was given up."""
-        if not all(helpers.close(_JOIN_SECONDS) for helpers in _stuck):
+        if not all(task.has_ended(_JOIN_SECONDS) for task in _stuck):
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(1)

@@ -17,6 +17,8 @@ WIDE_SLOT_BYTES = 8 * MIB
 FRAME_BYTES = 8 * KIB
 # What one step of a broadcast or all_gather moves over a backend. Other steps are a few times as long.
 CHUNK_BYTES = 8 * MIB
+# The longest step that a few hosts send each other directly. The engine takes longer ones.
+DIRECT_BYTES = 4 * MIB
 # Strided views and device tensors are copied through blocks of this size.
 STAGE_BYTES = 8 * MIB
 # In a broadcast, a string of more characters than this leaves its container and travels in parts.
@@ -29,6 +31,9 @@ MAX_DIMENSIONS = 64
 MAX_NESTING = 1000
 
 DEFAULT_TIMEOUT = 1800.0
+SILENCE_TIMEOUT = 30.0
+# How long a rank that finalizes waits for its last bytes to leave.
+CLOSING_SECONDS = 5.0
 WARNING_SECONDS = 60.0
 # How often a waiting rank looks at its peers.
 CHECK_SECONDS = 0.1

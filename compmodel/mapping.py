@@ -115,7 +115,6 @@ class _Schedule:
         if self._is_dynamic and self._place == 0:
             self._cleanup.callback(sys.setswitchinterval, sys.getswitchinterval())
             sys.setswitchinterval(min(_SWITCH_SECONDS, sys.getswitchinterval()))
-            group.messages.connect(group.ranks[1:], waits=False)  # type: ignore[union-attr]
             server = threading.Thread(target=self._serve, name="cm.map", daemon=True)
             server.start()
             self._cleanup.callback(server.join, 2)

@@ -54,7 +54,8 @@ class _Job:
             )
             for handle, found in self._pages.items()
         }
-        ranks = range(self.identity["size"])
+        # The members of a job may be any ranks, as those of one of torch's subgroups are.
+        ranks = range(self.identity["size"]) if max(known) < self.identity["size"] else sorted(known)
         return self._reports or [
             known.get(rank) or RankReport(rank, "another host", None, _UNREACHABLE) for rank in ranks
         ]

@@ -191,11 +191,11 @@ def abort_default_group() -> None:
     dist.distributed_c10d._abort_process_group()
 
 
-def gloo_options(interface: str | None, timeout: Any, beside: Any = None) -> Any:
-    """For a gloo process group on one network interface, or on the devices of the group `beside` it."""
+def gloo_options(interface: str | None, timeout: Any) -> Any:
+    """For a gloo process group on one network interface."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     create = dist.ProcessGroupGloo.create_device
-    options._devices = beside.options._devices if beside else [create(interface=interface)]
+    options._devices = [create(interface=interface)]
     options._timeout = timeout
     return options
 

@@ -1,18 +1,19 @@
-"""Waiting: the one loop, the deadline that it keeps, and helper threads for waits that nothing can end."""
+"""Waiting: the one loop, the deadline that it keeps, and the pool of threads for all that runs beside the program."""
 
+import contextlib
 import logging
 import os
 import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from compmodel import limits
 
-_Result = TypeVar("_Result")
 _SPIN_SECONDS, _YIELD_SECONDS = 1e-4, 5e-3
 _SUSPENDED_SECONDS = 0.5
+_IDLE_SECONDS, _RESTING_SECONDS = 10.0, 0.3
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
@@ -76,80 +77,90 @@ class Deadline:
         logging.getLogger("compmodel").warning("%s%s", text, whereabouts())
 
 
-class HelperThreads:
-    """Runs blocking calls on other threads, so that the caller can give up on them. Idle threads are used again.
-
-    Not a `ThreadPoolExecutor`: Python joins those before `atexit`, so a stuck call would keep the process alive.
-    """
+class Task[Result]:
+    """A function that a thread of the pool runs. Whoever waits for it can walk away."""
 
     def __init__(self) -> None:
-        self._idle: list[queue.SimpleQueue[Any]] = []
-        self._threads: dict[threading.Thread, queue.SimpleQueue[Any]] = {}
+        self.outcomes: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+        self._outcome: tuple[Any, Exception | None] | None = None
 
-    def start(self, task: Callable[[], object]) -> "queue.SimpleQueue[tuple[Any, Exception | None]]":
-        """Start `task`. The queue that is returned gets its result and its error."""
-        outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
-        try:
-            tasks = self._idle.pop()
-        except IndexError:
-            try:
-                tasks = self._add_thread()
-            except RuntimeError:  # Python 3.12 starts no thread during `atexit`.
-                outcome.put(_outcome_of(task))
-                return outcome
-        tasks.put((task, outcome))
-        return outcome
+    def has_ended(self, seconds: float = 0.0) -> bool:
+        """Whether it ends within `seconds`."""
+        with contextlib.suppress(queue.Empty):
+            self._outcome = self._outcome or self.outcomes.get(timeout=max(seconds, 0))
+        return self._outcome is not None
 
-    def reserve(self) -> None:
-        """Start a thread now, for a task that may come during `atexit`."""
-        self._idle.append(self._add_thread())
-
-    def _add_thread(self) -> "queue.SimpleQueue[Any]":
-        tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        thread = threading.Thread(target=self._serve, args=(tasks,), name="compmodel-helper", daemon=True)
-        thread.start()
-        self._threads[thread] = tasks
-        return tasks
-
-    def run(self, task: Callable[[], _Result], check: Callable[[], object]) -> _Result:
-        """The result of `task`, unless `check` raises first."""
-        outcome, taken = self.start(task), []
-
-        def done() -> bool:
-            try:
-                taken.append(outcome.get(timeout=limits.CHECK_SECONDS))
-            except queue.Empty:
-                return False
-            return True
-
-        wait(done, check, pause=0)
-        result, error = taken.pop()
+    def result(self, check: Callable[[], object]) -> Result:
+        """What it returns or raises, unless `check` raises first."""
+        while not self.has_ended(limits.CHECK_SECONDS):
+            check()
+        result, error = self._outcome or (None, None)
+        self._outcome = None, None
         if error:
             raise error
         return result  # type: ignore[no-any-return]
 
-    def close(self, seconds: float) -> bool:
-        """End the threads, and say whether all ended within `seconds`. A stuck one cannot disturb Python's exit."""
-        deadline = Deadline(seconds)
-        for tasks in self._threads.values():
-            tasks.put(None)
-        for thread in self._threads:
-            thread.join(max(seconds - deadline.waited, 0))
-        self._idle.clear()
-        self._threads = {thread: tasks for thread, tasks in self._threads.items() if thread.is_alive()}
-        return not self._threads
 
-    def _serve(self, tasks: "queue.SimpleQueue[Any]") -> None:
-        while job := tasks.get():
-            result, outcome = _outcome_of(job[0]), job[1]
+class _Pool:
+    """It has as many threads as there are tasks at one time. Idle ones are used again, or end.
+
+    Not a `ThreadPoolExecutor`: Python joins those before `atexit`, so a stuck task would keep the process alive.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[queue.SimpleQueue[Any]] = []
+        self._threads: set[threading.Thread] = set()
+        self._is_resting = False
+
+    def start[Result](self, function: Callable[[], Result]) -> Task[Result]:
+        """Run `function` on a thread that runs nothing else meanwhile."""
+        task, self._is_resting = Task(), False  # type: ignore[var-annotated]
+        try:
+            self._idle.pop().put((function, task))
+        except IndexError:
+            inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+            inbox.put((function, task))
+            thread = threading.Thread(target=self._serve, args=(inbox,), name="compmodel-pool", daemon=True)
+            thread.start()
+            self._threads.add(thread)
+        return task
+
+    def rest(self) -> None:
+        """End the idle threads, and each of the others with its task. A stuck one cannot disturb Python's exit."""
+        self._is_resting, deadline = True, Deadline(_RESTING_SECONDS)
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().put(None)
+        threads, self._threads = self._threads, set()
+        for thread in threads.copy() - {threading.current_thread()}:
+            thread.join(max(_RESTING_SECONDS - deadline.waited, 0))
+
+    def _serve(self, inbox: "queue.SimpleQueue[Any]") -> None:
+        while job := self._next_job(inbox):
+            outcome, task = _outcome_of(job[0]), job[1]
             del job  # It holds the task's tensors.
-            self._idle.append(tasks)
-            outcome.put(result)
-            del result
+            self._idle.append(inbox)
+            task.outcomes.put(outcome)
+            del outcome, task
+        self._threads.discard(threading.current_thread())
+
+    def _next_job(self, inbox: "queue.SimpleQueue[Any]") -> Any:
+        try:
+            return inbox.get(timeout=0 if self._is_resting else _IDLE_SECONDS)
+        except queue.Empty:
+            with contextlib.suppress(ValueError):  # Otherwise it has just been chosen for a task.
+                self._idle.remove(inbox)
+                return None
+            return inbox.get()
 
 
-def _outcome_of(task: Callable[[], object]) -> tuple[Any, Exception | None]:
+def _outcome_of(function: Callable[[], object]) -> tuple[Any, Exception | None]:
     try:
-        return task(), None
+        return function(), None
     except Exception as error:
         return None, error
+
+
+pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: vars(pool).update(vars(_Pool())))

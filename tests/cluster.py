@@ -1,4 +1,4 @@
-"""Two nodes on this machine, and torchrun's agents on them."""
+"""Nodes on this machine, and torchrun's agents on them."""
 
 import contextlib
 import shutil
@@ -15,9 +15,11 @@ ENVIRONMENT = {"GLOO_SOCKET_IFNAME": ""}
 
 
 class Cluster(Hosts):
-    def __init__(self, stack, folder):
-        super().__init__(stack, folder)
+    def __init__(self, stack, folder, count, version):
+        super().__init__(stack, folder, count, version)
         self.stack = stack
+        self.network = self.names, self.addresses[0] if version == 4 else f"[{self.addresses[0]}]"
+        """What `forked.join_on` needs."""
 
     def torchrun(self, script, counts, host_names=(None, None), shm_options=("size=64m", "size=64m"), env=ENVIRONMENT):
         """Start an agent on each node, with `counts[node]` ranks."""
@@ -39,13 +41,13 @@ class Cluster(Hosts):
 
 
 @contextlib.contextmanager
-def two_nodes(folder):
+def nodes(folder, count=2, version=4):
     """A `Cluster`, or a skipped test where there can be none."""
     if not (shutil.which("ip") and shutil.which("unshare")):
         pytest.skip("network namespaces need the programs ip and unshare")
     with contextlib.ExitStack() as stack:
         try:
-            made = Cluster(stack, folder)
+            made = Cluster(stack, folder, count, version)
         except subprocess.CalledProcessError as error:
             pytest.skip(f"network namespaces cannot be made here: {error.stderr.decode().strip()}")
         yield made

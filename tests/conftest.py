@@ -1,6 +1,7 @@
 """Fixtures that the whole suite shares.
 
 `COMPMODEL_TEST_BACKEND` runs the suite's `job`, `pair` and `trio` on another backend than gloo.
+`COMPMODEL_DIRECT=0` runs all of it with the backend carrying the rounds between hosts.
 """
 
 import os
@@ -8,7 +9,7 @@ import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import BACKEND, pretend_hosts, restore_limits, shrink_limits
+from support import BACKEND, pretend_hosts, restore_limits, set_direct, shrink_limits
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("PJRT_DEVICE", "CPU")
@@ -21,7 +22,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-TRANSPORTS = ["shm", "backend"]
+# With shared memory off, "direct" goes over the control channel, and "backend" through the backend's own primitives.
+TRANSPORTS = ["shm", "direct", "backend"]
+DIRECT = os.environ.get("COMPMODEL_DIRECT", "1")
 
 
 def pytest_addoption(parser):
@@ -50,8 +53,11 @@ def _started(rank_pools, size, transport):
     # Any other transport names each rank's host by a letter.
     if transport not in TRANSPORTS:
         ranks.run(pretend_hosts, transport)
-    ranks.restart(shared_memory=transport != "backend", timeout=60)
+    ranks.run(set_direct, "0" if transport == "backend" else DIRECT)
+    ranks.restart(shared_memory=transport not in ("direct", "backend"), timeout=60)
     yield ranks
+    if transport == "backend":
+        ranks.run(set_direct, DIRECT)
     if transport not in TRANSPORTS:
         ranks.run(pretend_hosts, None)
 
@@ -60,12 +66,12 @@ def _started(rank_pools, size, transport):
     params=[
         "1-shm",
         "2-shm",
-        "2-backend",
+        "2-direct",
         "3-shm",
         "3-backend",
         "2-shm-tiny",
         "3-shm-tiny",
-        "3-backend-tiny",
+        "3-direct-tiny",
         "3-aba-tiny",
     ]
 )
@@ -75,13 +81,13 @@ def job(request, rank_pools):
     yield from _started(rank_pools, int(size), transport)
 
 
-@pytest.fixture(params=TRANSPORTS)
+@pytest.fixture(params=["shm", "direct"])
 def pair(request, rank_pools):
     """Two ranks, with shared memory on and off."""
     yield from _started(rank_pools, 2, request.param)
 
 
-@pytest.fixture(params=[*TRANSPORTS, "abb"])
+@pytest.fixture(params=["shm", "backend", "abb"])
 def trio(request, rank_pools):
     """Three ranks, with shared memory on and off, and on two hosts."""
     yield from _started(rank_pools, 3, request.param)

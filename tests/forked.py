@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import pickle
 
 import torch
@@ -30,6 +31,17 @@ def join(rank, size, folder, hosts=None, timeout=60):
     torch.set_num_threads(1)
     pretend_hosts(hosts, rank)
     cm.initialize("gloo", rank=rank, world_size=size, init_method=(folder / "store").as_uri(), timeout=timeout)
+
+
+def join_on(network, rank, hosts, **options):
+    """As `join`, on the nodes of a `Cluster`. The first is host `a`."""
+    names, first_address = network
+    with open(f"/run/netns/{names[ord(hosts[rank]) - ord('a')]}") as namespace:
+        os.setns(namespace, os.CLONE_NEWNET)
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)
+    torch.set_num_threads(1)
+    pretend_hosts(hosts, rank)
+    cm.initialize("gloo", rank=rank, world_size=len(hosts), init_method=f"tcp://{first_address}:29500", **options)
 
 
 def run_job(size, folder, hosts, function, *args, is_tiny=False):

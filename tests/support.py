@@ -29,6 +29,7 @@ _TINY = {
     "WIDE_SLOT_BYTES": 2048,
     "FRAME_BYTES": 160,
     "CHUNK_BYTES": 4096,
+    "DIRECT_BYTES": 2048,
     "STAGE_BYTES": 200,
     "LONG_TEXT": 100,
 }
@@ -36,6 +37,10 @@ _TINY = {
 
 def shrink_limits():
     vars(limits).update(_TINY)
+
+
+def set_direct(setting):
+    os.environ["COMPMODEL_DIRECT"] = setting
 
 
 def restore_limits():

@@ -18,8 +18,7 @@ from compmodel.waiting import Deadline
 from compmodel.wire.buffers.memory import bytes_of
 
 from ..launching import find_program, joining_within
-from .mailbox import OUT_OF_BAND, Mailbox
-from .requests import RequestPoller, given_up
+from .mailbox import Mailbox
 
 _MODULE = "mpi4py.MPI"
 # mpi4py prefers an MPI in its own environment, which cannot run under another MPI's launcher.
@@ -32,10 +31,10 @@ _AS_OTHER_LAUNCHERS = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
 _FEW_RANKS, _SMALL_BYTES = 3, 64 * 1024
-# The standard promises this many tags.
-_TAGS = 32768
 _TYPE_NAMES = {torch.int32: "INT32_T", torch.int64: "INT64_T", torch.float32: "FLOAT", torch.float64: "DOUBLE"}
 _starts = itertools.count()
+_given_up: list[Any] = []
+"""Requests that MPI cannot cancel, with the buffers into which it may yet write."""
 
 
 def _load(rank: int, timeout: float) -> Any:
@@ -54,11 +53,8 @@ class MpiModel(ComputationModel):
 
     summable = frozenset(_TYPE_NAMES)
     overlaps = True
-    short_message_bytes = _SMALL_BYTES
-    notes_interval = 0.0
+    has_own_network = True
     _mailbox: ClassVar[Mailbox | None] = None
-    _messages: ClassVar[Any] = None
-    """A communicator that is never freed, since a message may be left in it. Each job has a tag of its own."""
     _must_abort: ClassVar[bool] = False
 
     def __init__(self, launch: Launch, timeout: float) -> None:
@@ -71,13 +67,12 @@ class MpiModel(ComputationModel):
         self._communicator = self._duplicate_world(timeout)
         self._communicators = [self._communicator]
         """Its own, and its subset's."""
-        # Notes are posted and read from the watchdog's thread.
+        # Any thread may post and collect. Without that, messages go over TCP.
         if MpiModel._mailbox is None and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
             MpiModel._mailbox = Mailbox(mpi, self._duplicate_world(timeout))
-            MpiModel._messages = self._duplicate_world(timeout)
-        self._poller = RequestPoller(mpi)
         if self._mailbox:
-            self._mailbox.start_job(self._board, self._poller.close)
+            self._mailbox.start_job(self._board[0])
+            self.mail = self._mailbox
         self._types = {dtype: getattr(mpi, name) for dtype, name in _TYPE_NAMES.items()}
         self._ops = {"max": mpi.MAX, "sum": mpi.SUM}
         self._in_place = mpi.IN_PLACE
@@ -97,22 +92,17 @@ class MpiModel(ComputationModel):
         settings = [f"{name}={os.environ.get(name, value)}" for name, value in _AS_OTHER_LAUNCHERS.items()]
         return ["env", *settings, find_program("mpiexec", _INSTALL), "-n", str(nproc), *worker]
 
-    def missing_features(self) -> dict[str, str]:
-        reason = "MPI was started without MPI_THREAD_MULTIPLE"
-        return {} if self._mailbox else dict.fromkeys(("messages between hosts", "reports between hosts"), reason)
-
     def _duplicate_world(self, timeout: float) -> Any:
         communicator, request = self._mpi.COMM_WORLD.Idup()
         deadline = Deadline(timeout)
         self.wait_until(lambda: request.Test() or deadline.has_passed())
         if request:
-            given_up.append((communicator, request))
+            _given_up.append((communicator, request))
             raise CollectiveTimeout(f"not every rank joined within {timeout:g} s. Each must call cm.initialize.")
         return communicator
 
     def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
         board = self._board[0], next(self._subgroups)
-        self.read_notes()  # This frees the communicators that all their members have closed.
         if model := self._of(ranks):
             model._board = board
         return model
@@ -169,44 +159,17 @@ class MpiModel(ComputationModel):
         ]
         return functools.partial(self._finish, requests, (outputs, inputs))
 
-    def send(self, tensor: torch.Tensor, dst: int) -> None:
-        self._transfer("Isend", tensor, dst)
-
-    def recv(self, tensor: torch.Tensor, src: int) -> None:
-        self._transfer("Irecv", tensor, src)
-
-    def _transfer(self, method: str, tensor: torch.Tensor, peer: int) -> None:
-        if self._messages is None:
-            raise NotSupportedError("messages between hosts need MPI_THREAD_MULTIPLE, which mpi4py asks for by default")
-        self._poller.run(getattr(self._messages, method), bytes_of(tensor), peer, self._board[0] % _TAGS, tensor)
-
-    def send_out_of_band(self, data: bytes, dst: int) -> None:
-        if self._mailbox:
-            self._mailbox.post(self._board, OUT_OF_BAND, data, [dst])
-
-    def recv_out_of_band(self) -> bytes:
-        return self._mailbox.take_out_of_band(self._board) if self._mailbox else b""
-
     def _finish(self, requests: list[Any], buffers: object) -> None:
         try:
             for request in requests:
                 self.wait_until(request.Test)
         except BaseException:
-            given_up.append((requests, buffers))
+            _given_up.append((requests, buffers))
             raise
-
-    def post_note(self, note: bytes) -> None:
-        if self._mailbox:
-            self._mailbox.post(self._board, self.topology.rank, note, self._world_ranks)
-
-    def read_notes(self) -> dict[int, bytes] | None:
-        return self._mailbox.read(self._board) if self._mailbox else None
 
     def close(self, failed: bool) -> None:
         """MPI itself stays up, because it cannot be initialized twice."""
         MpiModel._must_abort = failed
-        if not self._board[1]:
-            self._poller.close()
         if failed or self.interrupted or self._mpi.Is_finalized():
             return
         communicators = self._communicators

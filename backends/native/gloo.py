@@ -14,37 +14,29 @@ from compmodel import torch_private
 from compmodel.model import ComputationModel, Wait
 from compmodel.topology import Launch
 
-from .links import FOREVER, WHOLE_BYTES, Links, Mesh
+from .links import FOREVER, Links, Mesh
 from .network import INTERFACE_VARIABLE, connect, reaching_seconds
-from .notes import Inbox, Notes, StoreGuard
 from .rendezvous import meet
 
-# How many notes a waiting member of a subgroup reads in a second, at most.
-_NOTES_A_SECOND = 100
 # Among more ranks than this, a small all-gather costs its messages and not its bytes.
 _FEW_RANKS, _SMALL_BYTES = 3, 64 * 1024
 
 
 class GlooModel(ComputationModel):
-    """The job has one mesh of connections. Subgroups and messages share a second, so that neither fails the other."""
+    """The job and its subgroups share one mesh of connections."""
 
     overlaps = True
-    short_message_bytes = WHOLE_BYTES
 
     def __init__(self, launch: Launch, timeout: float) -> None:
         super().__init__(launch, timeout)
-        self._meshes: list[Mesh] = []
         self._subgroups = itertools.count()
-        self._closed_notes: list[Notes] = []
-        """Of subgroups. They are released when the next is made, at which time the store is known to be there."""
         self._is_subgroup, self._name = False, "compmodel"
         store, self._interface = meet(launch, timeout)
-        self._guard = StoreGuard(store)
+        self.interface = self._interface or os.environ.get(INTERFACE_VARIABLE, "").partition(",")[0].strip() or None
         self._open(store)
-        self._inbox = Inbox(store, self._guard, self.topology.rank)
-        ranks, seconds = range(self.topology.world_size), min(timeout, reaching_seconds(self.topology))
-        self._links = Links(self._connect(seconds), ranks, is_shared=False)
-        self._messages = Links(self._connect(seconds), ranks, is_shared=True)
+        seconds = min(timeout, reaching_seconds(self.topology))
+        mesh = Mesh(connect(dist.PrefixStore("gloo", store), self.topology, self._interface, seconds))
+        self._links = Links(mesh, range(self.topology.world_size), self._raise_if_interrupted)
 
     @classmethod
     def obstacle(cls, launch: Launch | None = None) -> str | None:
@@ -53,29 +45,19 @@ class GlooModel(ComputationModel):
     def _open(self, store: dist.Store) -> None:
         """Set up what each model has for itself."""
         rank, size = self.topology.rank, self.topology.world_size
-        self._store, self._notes = store, Notes(store, self._guard, rank, size)
+        self._store = store
         self._parent, self._children = _tree(rank, size)
         self._default_group: Any = None
         self._is_default_offered = False
 
-    def _connect(self, timeout: float) -> Mesh:
-        store = dist.PrefixStore(f"gloo {len(self._meshes)}", self._store)
-        first = self._meshes[0].group if self._meshes else None
-        self._meshes.append(Mesh(connect(store, self.topology, self._interface, timeout, first)))
-        return self._meshes[-1]
-
     def subgroup(self, ranks: Sequence[int]) -> ComputationModel | None:
         number = next(self._subgroups)
-        while self._closed_notes:
-            self._closed_notes.pop().release()
         if self.topology.rank not in ranks:
             return None
         model = self._copy_for(ranks)
         model._open(dist.PrefixStore(f"group {number}", self._store))
         model._name = f"compmodel.{number}"
-        model._links, model._is_subgroup = Links(self._messages.mesh, ranks, is_shared=True), True
-        # A member that leaves closes no connection, so the others must read that it has.
-        model.notes_interval = max(len(ranks) / _NOTES_A_SECOND, 0.5)
+        model._links, model._is_subgroup = Links(self._links.mesh, ranks, model._raise_if_interrupted), True
         return model
 
     def subset(self, ranks: Sequence[int]) -> ComputationModel | None:
@@ -122,28 +104,6 @@ class GlooModel(ComputationModel):
         peers = [(rank + step) % size for step in range(1, size)]
         return self._links.start([(peer, outputs[peer]) for peer in peers], [(peer, inputs[peer]) for peer in peers])
 
-    def send(self, tensor: torch.Tensor, dst: int) -> None:
-        self._messages.send(tensor, dst)
-
-    def recv(self, tensor: torch.Tensor, src: int) -> None:
-        self._messages.recv(tensor, src)
-
-    def send_out_of_band(self, data: bytes, dst: int) -> None:
-        self._inbox.post(data, dst)
-
-    def recv_out_of_band(self) -> bytes:
-        return self._inbox.collect()
-
-    def interrupt(self) -> None:
-        super().interrupt()
-        self._links.interrupt()
-
-    def post_note(self, note: bytes) -> None:
-        self._notes.post(note)
-
-    def read_notes(self) -> dict[int, bytes] | None:
-        return self._notes.read()
-
     def start_process_group(self) -> bool:
         self._is_default_offered = False
         self._make_default_group()
@@ -173,13 +133,8 @@ class GlooModel(ComputationModel):
         if self._give_up_default_group():
             dist.destroy_process_group()
         self.interrupt()
-        if self._is_subgroup:
-            self._closed_notes.append(self._notes)
-        else:
-            self._messages.interrupt()
-            for mesh in self._meshes:
-                mesh.close()
-            self._guard.close()
+        if not self._is_subgroup:
+            self._links.mesh.close()
             if self._interface and os.environ.get(INTERFACE_VARIABLE) == self._interface:
                 del os.environ[INTERFACE_VARIABLE]
 

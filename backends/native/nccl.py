@@ -10,7 +10,7 @@ import torch.distributed as dist
 from compmodel import torch_private
 from compmodel.model import Wait
 from compmodel.topology import Launch, Origin
-from compmodel.waiting import HelperThreads
+from compmodel.waiting import Deadline, Task, pool
 
 from .gloo import GlooModel, duration
 
@@ -18,7 +18,7 @@ _TEARDOWN_SECONDS = 10.0
 
 
 class NcclModel(GlooModel):
-    """CUDA tensors go by NCCL, on the caller's stream. Frames and host data go by gloo, and never touch a GPU."""
+    """CUDA tensors go by NCCL, on the caller's stream. Rounds and host data go as under gloo, and never touch a GPU."""
 
     def __init__(self, launch: Launch, timeout: float) -> None:
         super().__init__(launch, timeout)
@@ -62,7 +62,6 @@ class NcclModel(GlooModel):
             arguments = (options, device) if _connects_at_once() else (options,)
             store = dist.PrefixStore(f"nccl {name}", self._store)
             self._communicators[key] = dist.ProcessGroupNCCL(store, members.index(rank), len(members), *arguments)
-            self._teardown.reserve()
         return self._communicators[key]
 
     def _launch(self, method: str, *arguments: Any, peer: int | None = None) -> Wait:
@@ -92,16 +91,12 @@ class NcclModel(GlooModel):
         return self._launch("alltoall", list(outputs), list(inputs), dist.AllToAllOptions())
 
     def send(self, tensor: torch.Tensor, dst: int) -> None:
-        if tensor.is_cuda:
-            self._launch("send", [tensor], int(dst > self.topology.rank), 0, peer=dst)()
-        else:
-            super().send(tensor, dst)
+        """Of a CUDA tensor."""
+        self._launch("send", [tensor], int(dst > self.topology.rank), 0, peer=dst)()
 
     def recv(self, tensor: torch.Tensor, src: int) -> None:
-        if tensor.is_cuda:
-            self._launch("recv", [tensor], int(src > self.topology.rank), 0, peer=src)()
-        else:
-            super().recv(tensor, src)
+        """Of a CUDA tensor."""
+        self._launch("recv", [tensor], int(src > self.topology.rank), 0, peer=src)()
 
     def start_process_group(self) -> bool:
         was_offered = self._is_default_offered and self._default_group is not None
@@ -111,7 +106,6 @@ class NcclModel(GlooModel):
         return super().start_process_group()
 
     def _default_group_options(self) -> dict[str, Any]:
-        self._teardown.reserve()
         # What the program has not asked for must take any tensor, and put nothing on the GPU until it is used.
         options: dict[str, Any] = {"backend": "cpu:gloo,cuda:nccl" if self._is_default_offered else "nccl"}
         if torch.__version__ >= "2.15":  # From then on "nccl" is bound to a GPU, by default that of the local rank.
@@ -142,19 +136,19 @@ class Teardown:
     """
 
     def __init__(self) -> None:
-        self._helpers = HelperThreads()
+        self._tasks: list[Task[Any]] = []
         self.has_failed = False
-
-    def reserve(self) -> None:
-        """For each communicator, as it is made."""
-        self._helpers.reserve()
 
     def add(self, communicator: Any) -> None:
         """Start to end it. A shutdown would wait for a failed job's work."""
-        self._helpers.start(communicator.abort if self.has_failed else communicator.shutdown)
+        self._tasks.append(pool.start(communicator.abort if self.has_failed else communicator.shutdown))
 
     def finish(self, with_default_group: bool) -> None:
         """Wait for them all, but not for long."""
         if with_default_group:
-            self._helpers.start(torch_private.abort_default_group if self.has_failed else dist.destroy_process_group)
-        self._helpers.close(_TEARDOWN_SECONDS)
+            self._tasks.append(
+                pool.start(torch_private.abort_default_group if self.has_failed else dist.destroy_process_group)
+            )
+        deadline = Deadline(_TEARDOWN_SECONDS)
+        while self._tasks:
+            self._tasks.pop().has_ended(deadline.timeout - deadline.waited)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from compmodel import torch_private
 from compmodel.errors import SetupError
 from compmodel.topology import Topology
-from compmodel.waiting import Deadline, HelperThreads
+from compmodel.waiting import Deadline, pool
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 _UNKNOWN = "?"
@@ -55,23 +55,15 @@ def reaching_seconds(topology: Topology) -> float:
     return _REACHING_SECONDS + _SECONDS_FOR_EACH_RANK * topology.world_size
 
 
-def connect(store: dist.Store, topology: Topology, interface: str | None, seconds: float, beside: Any = None) -> Any:
-    """A gloo process group. If any rank cannot make its own, all raise `SetupError`.
-
-    It shares the event loop of the group `beside` it, since each loop wakes a hundred times a second.
-    """
+def connect(store: dist.Store, topology: Topology, interface: str | None, seconds: float) -> Any:
+    """A gloo process group. If any rank cannot make its own, all raise `SetupError`."""
     rank, size = topology.rank, topology.world_size
     gloo: Any = dist.ProcessGroupGloo
-    deadline, helper = Deadline(seconds), HelperThreads()
+    deadline = Deadline(seconds)
     timeout = timedelta(seconds=min(seconds, 1e8))
 
     def make() -> Any:
-        return gloo(
-            store,
-            rank,
-            size,
-            torch_private.gloo_options(interface, timeout, beside) if interface or beside else timeout,
-        )
+        return gloo(store, rank, size, torch_private.gloo_options(interface, timeout) if interface else timeout)
 
     def check() -> None:
         if deadline.has_passed():
@@ -81,7 +73,7 @@ def connect(store: dist.Store, topology: Topology, interface: str | None, second
 
     try:
         _reserve_descriptors(size)
-        return helper.run(make, check)
+        return pool.start(make).result(check)
     except (OSError, RuntimeError) as error:
         text = str(error)
         if not isinstance(error, SetupError):
@@ -95,8 +87,6 @@ def connect(store: dist.Store, topology: Topology, interface: str | None, second
         with contextlib.suppress(dist.DistError):
             text = store.compare_set("unconnected", "", text).decode()  # The first to fail knows the cause.
         raise SetupError(text) from None
-    finally:
-        helper.close(0.1)
 
 
 def _reserve_descriptors(size: int) -> None:

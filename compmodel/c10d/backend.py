@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from compmodel import torch_private
 from compmodel.c10d.work import Work, completed
-from compmodel.collectives.background import Background, CallFuture, in_callers_modes
+from compmodel.collectives.background import Background, in_callers_modes
 from compmodel.collectives.call import profiled
+from compmodel.collectives.futures import CallFuture
 from compmodel.collectives.group import Group
 from compmodel.collectives.messages.group_messages import RECV, RECV_ANY, GroupMessages
 from compmodel.collectives.ops import reduce

@@ -1,8 +1,7 @@
-"""Async calls: their futures, and the threads that run them unless the program comes to wait first."""
+"""Runs async calls on the pool, unless the program comes to wait first."""
 
 import collections
 import functools
-import queue
 import threading
 import time
 from collections.abc import Callable
@@ -11,88 +10,51 @@ from typing import Any
 
 import torch
 
-from compmodel.collectives.deferred import Deferred
+from compmodel.collectives.futures import CallFuture
 from compmodel.transport.health.activity import Activity
+from compmodel.waiting import Deadline, pool, wait
 
 _NAP_SECONDS = 1e-3
 
 
-class CallFuture(Future[Any]):
-    """A thread that would wait for it without limit does the work itself, by `take_over`. That saves two wake-ups."""
-
-    def __init__(self, call: Any, activity: Activity, take_over: Callable[["CallFuture"], object]) -> None:
-        super().__init__()
-        self.set_running_or_notify_cancel()  # Other ranks count on the call, so it cannot be cancelled.
-        self._work: tuple[Any, Activity, Callable[[CallFuture], object]] | None = call, activity, take_over
-
-    def result(self, timeout: float | None = None) -> Any:
-        self._attend(timeout)
-        result = super().result(timeout)
-        return result.get() if type(result) is Deferred else result
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._attend(timeout)
-        return super().exception(timeout)
-
-    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
-        if (work := self._work) and work[0]:
-            work[0].has_callbacks = True
-        super().add_done_callback(fn)
-
-    def settle(self, outcome: Any, has_failed: bool) -> None:
-        """Hold the call's result, or its error."""
-        self._work = None
-        (self.set_exception if has_failed else self.set_result)(outcome)
-
-    def _attend(self, timeout: float | None) -> None:
-        if timeout is None and (work := self._work):
-            call, activity, take_over = work
-            try:
-                if call:  # Otherwise the job says where it waits.
-                    activity.waiting[call] = threading.get_ident()
-                take_over(self)
-                super().exception()
-            finally:
-                activity.waiting.pop(call, None)
-
-
 class Worker:
-    """A thread that calls `work` when told to. `work` says whether it found anything to do.
-
-    Not a `ThreadPoolExecutor`: Python joins those before `atexit`, so a waiting call would delay an exit.
-    """
+    """Has a thread of the pool call `work` when told to. `work` says whether it found anything to do."""
 
     def __init__(self, work: Callable[[], bool]) -> None:
-        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._is_wanted = self._is_napping = False
-        self.thread = threading.Thread(target=self._serve, args=(work,), name="compmodel-async", daemon=True)
-        self.thread.start()
+        self._work, self._turn = work, threading.Lock()
+        self._is_wanted = self._is_serving = False
+        self._thread = 0
 
     def notify(self) -> None:
         """There is work."""
         self._is_wanted = True
-        if not self._is_napping:
-            self._wakeups.put(True)
+        if not self._is_serving:
+            try:
+                self._is_serving = True
+                pool.start(self._serve)
+            except BaseException:
+                self._is_serving = False
+                raise
 
-    def stop(self, seconds: float) -> bool:
-        """End the thread after its work, and say whether it ended within `seconds`."""
-        self._is_wanted = True
-        self._wakeups.put(False)
-        if threading.current_thread() is not self.thread:
-            self.thread.join(seconds)
-        return not self.thread.is_alive()
+    def stop(self, seconds: float) -> None:
+        """Wait for the work to end, for up to `seconds`."""
+        deadline = Deadline(seconds)
+        wait(lambda: not self._is_serving or self._thread == threading.get_ident() or deadline.has_passed())
 
-    def _serve(self, work: Callable[[], bool]) -> None:
-        goes_on = True
-        while goes_on:
-            goes_on = self._wakeups.get()
-            while self._is_wanted:
-                self._is_wanted = False
-                if not work() and goes_on:
-                    # The program is doing the work itself. Looking in now and then costs it less than being woken.
-                    self._is_napping = True
-                    time.sleep(_NAP_SECONDS)
-                    self._is_napping = False
+    def _serve(self) -> None:
+        while self._turn.acquire(False):
+            try:
+                self._is_serving, self._thread = True, threading.get_ident()
+                while self._is_wanted:
+                    self._is_wanted = False
+                    if not self._work():
+                        # The program is doing the work itself. Looking in now and then costs it less than a wake-up.
+                        time.sleep(_NAP_SECONDS)
+            finally:
+                self._is_serving, self._thread = False, 0
+                self._turn.release()
+            if not self._is_wanted:
+                return
 
 
 class Background:
@@ -101,13 +63,12 @@ class Background:
     def __init__(self) -> None:
         self.pending: collections.deque[tuple[Callable[[], Any], CallFuture | None]] = collections.deque()
         """The jobs that have not ended. One step adds a job, so Ctrl-C cannot leave it half added."""
-        self._turn, self._starting, self._runner = threading.Lock(), threading.RLock(), 0
-        self._worker: Worker | None = None
+        self._turn, self._runner, self._worker = threading.Lock(), 0, Worker(self.run)
 
     def submit(self, job: Callable[[], Any], future: CallFuture | None = None) -> None:
         """Run `job` after those before it."""
         self.pending.append((job, future))
-        self._notify()
+        self._worker.notify()
 
     def call(self, job: Callable[[], Any]) -> None:
         """The same, and wait for it. A job may call this too, and then goes ahead of those that are waiting."""
@@ -141,28 +102,24 @@ class Background:
 
     def drain(self) -> None:
         """Wait until every job is done."""
-        self._notify()  # `submit` may have been interrupted before it woke the thread.
+        self._worker.notify()  # `submit` may have been interrupted before it woke the thread.
         for _, future in list(self.pending)[-1:]:
             Future.exception(future)  # type: ignore[arg-type]
 
     def stop(self, seconds: float) -> bool:
-        """End the thread after the jobs, and say whether they have ended within `seconds`."""
-        if self._worker:
+        """Say whether the jobs have ended within `seconds`."""
+        if self.pending:
+            self._worker.notify()
             self._worker.stop(seconds)
         if not self.is_current_thread() and self._turn.acquire(timeout=seconds):
             self._turn.release()
         return not self.pending
 
-    def _notify(self) -> None:
-        with self._starting:
-            self._worker = self._worker or Worker(self.run)
-        self._worker.notify()
-
     def _end_turn(self, notifies: bool) -> None:
         self._runner = 0
         self._turn.release()
         if notifies and self.pending:  # The worker may have found the turn taken.
-            self._notify()
+            self._worker.notify()
 
     def _run_first(self) -> None:
         job, future = self.pending[0]
@@ -175,19 +132,19 @@ class Background:
             future.settle(outcome, has_failed)
 
 
-def in_callers_modes(job: Callable[[], Any]) -> Callable[[], Any]:
+def in_callers_modes(job: Callable[..., Any]) -> Callable[..., Any]:
     """`job`, to run on any thread in this one's grad mode and on its CUDA stream."""
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
     return functools.partial(_in_modes, job, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), stream)
 
 
-def _in_modes(job: Callable[[], Any], grad: bool, inference: bool, stream: Any) -> Any:
+def _in_modes(job: Callable[..., Any], grad: bool, inference: bool, stream: Any, *arguments: Any) -> Any:
     if stream:
         if threading.current_thread().name.startswith("compmodel-"):
             torch.cuda.set_device(stream.device)  # For good. A new thread's own is GPU 0, where it would get a context.
         with torch.cuda.stream(stream):
-            return _in_modes(job, grad, inference, None)
+            return _in_modes(job, grad, inference, None, *arguments)
     if grad == torch.is_grad_enabled() and inference == torch.is_inference_mode_enabled():
-        return job()
+        return job(*arguments)
     with torch.inference_mode(inference), torch.set_grad_enabled(grad):
-        return job()
+        return job(*arguments)

@@ -21,7 +21,6 @@ from compmodel.transport.backend.link import BackendLink
 from compmodel.transport.connect import Transport, connect
 from compmodel.transport.health.activity import Line, WaitReport
 from compmodel.transport.health.monitor import PeerMonitor
-from compmodel.transport.health.reporter import Reporter
 from compmodel.transport.health.reports import RankReport
 from compmodel.transport.path import DataPath, Round
 from compmodel.tree.pairing import Disagreement
@@ -46,18 +45,28 @@ class Communicator:
     direct_type: str | None
     """The type of device whose tensors have a path of their own."""
 
-    def __init__(self, model: ComputationModel, ranks: Sequence[int], reporter: Reporter) -> None:
-        self.model, self.ranks, self.rank, self.size = model, ranks, model.topology.rank, len(ranks)
-        self.monitor = PeerMonitor(ranks, self.rank, reporter)
+    def __init__(self, model: ComputationModel, monitor: PeerMonitor) -> None:
+        self.model, self.monitor, self.rank = model, monitor, monitor.rank
+        self.ranks, self.size = monitor.ranks, len(monitor.ranks)
         self.link = BackendLink(model, self.monitor)
-        self.sign = functools.lru_cache(256, typed=True)(functools.partial(sign, ranks))
-        self.activity, self.history = reporter.activity, self.monitor.history
+        self.sign = functools.lru_cache(256, typed=True)(functools.partial(sign, self.ranks))
+        self.activity, self.history = monitor.reporter.activity, monitor.history
         self.is_connected = self.shares_memory = False
-        self.name = ""
-        """The same on all members, and on no other group."""
         self.call_count = 0
         self.last_wait = 0
         """How long this rank waited in its last round. The next round tells it whether others waited longer."""
+
+    @property
+    def name(self) -> str:
+        """The same on all members, and on no other group."""
+        return self.monitor.name
+
+    def close(self, traceback: str | None) -> None:
+        """Leave the group, and release its transport."""
+        self.monitor.close(traceback)
+        self.link.close()
+        if self.is_connected and self.transport.shm:
+            self.transport.shm.close()
 
     def connect(self, call: "Call") -> None:
         """Meet the other ranks, within the timeout of `call`."""

@@ -13,9 +13,10 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
-from compmodel.collectives.background import Background, CallFuture, in_callers_modes
+from compmodel.collectives.background import Background, in_callers_modes
 from compmodel.collectives.call import LOSSES, Call, Communicator, check_device, located, profiled
 from compmodel.collectives.diagnostics import interruption_behind
+from compmodel.collectives.futures import CallFuture
 from compmodel.collectives.messages.group_messages import GroupMessages
 from compmodel.collectives.messages.progress import Progress
 from compmodel.collectives.signature import Finish, Operation, check_timeout, sign, unchecked
@@ -23,8 +24,12 @@ from compmodel.errors import DeadlockError, Error, NotSupportedError, PeerError,
 from compmodel.model import ComputationModel, Subgroups
 from compmodel.reporting import call_site, name_ranks
 from compmodel.torch_private import is_jit_tracing, is_profiling, never_compiled
+from compmodel.transport import interrupts
+from compmodel.transport.channel.opening import check_silence_timeout
 from compmodel.transport.health.activity import Line
-from compmodel.transport.health.reporter import Job, Reporter
+from compmodel.transport.health.membership import Membership
+from compmodel.transport.health.monitor import PeerMonitor
+from compmodel.transport.health.reporter import Reporter
 from compmodel.transport.roster import introduce
 from compmodel.tree.pairing import Disagreement
 from compmodel.wire.buffers.cuda import on_own_stream
@@ -68,19 +73,23 @@ class Group:
         self._failure: BaseException | None = None
         self._background: Background | None = None
         self._reporter: Reporter = parent._reporter if parent else Reporter.of(rank)
-        self._job: Job | None = None
-        self.comm: Any = model and Communicator(model, self.ranks, self._reporter)
+        self._job: Membership = (
+            parent._job if parent else Membership(self.ranks, self.ranks.index(rank), self._reporter.on_letter)
+        )
+        self.comm: Any = model and Communicator(
+            model, PeerMonitor(self._job, self._reporter, self.ranks, self.ranks.index(rank), number)
+        )
         """`None` if this rank is no member, or is one no longer."""
         self.messages: GroupMessages | None = None
         """`None` while the group cannot be used."""
         self._messages: Any = None
         if parent and model:
-            self._open(parent.comm.name, parent._messages.engine, parent._messages.progress, number)
+            self._open(parent._messages.engine, parent._messages.progress, number)
         self._subgroups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._dropped: list[Group] = []
         self._failures: list[BaseException] = []
-        """Of subgroups that have ended. Their tracebacks hold buffers into which a backend may yet write."""
+        """Of subgroups that have ended in a bulk step. Their tracebacks hold buffers that a backend may yet write."""
         if model is None:
             self._lock.acquire()
 
@@ -145,15 +154,22 @@ class Group:
         call = Call(self, comm, timeout)
         call.line = Line("initialize", call_site(), None)
         try:
+            self.set_silence_timeout(check_silence_timeout())
+            if comm.model.ranks_are_threads:
+                self._reporter.thread = _get_ident()
             comm.connect(call)
             if self.size > 1:
-                self._job, engine = introduce(comm.transport, comm.model, call)
+                engine = introduce(comm.transport, comm.model, comm.monitor, call)
                 self._reporter.enter(self._job)
                 comm.round.waited = 0.0  # The time that ranks take to start is not lateness.
         except BaseException as error:
             self.abandon(error)
             raise located(error, f"rank {self.global_rank} was joining {name_ranks(self.ranks)} at {call.line.site}")  # noqa: B904
-        self._open(self._job.token if self._job else "", engine, engine and Progress(engine), 0)
+        self._open(engine, engine and Progress(engine), 0)
+
+    def set_silence_timeout(self, seconds: float) -> None:
+        """After how long a host that does not answer is lost to the job."""
+        self._job.set_silence_timeout(seconds)
 
     @never_compiled
     def run(
@@ -243,21 +259,24 @@ class Group:
             self.abandon(left)
             is_idle = is_idle or self._lock.acquire(timeout=_CLOSING_SECONDS)
         self.is_closed = True
-        if self._failure and self._parent:
+        if self._failure and self._parent and comm.link.open_steps:
             self._parent._failures.append(self._failure)
         self._reporter.sources.discard(comm)
-        if self._job:
-            self._reporter.leave(self._job)
         # Memory that a thread may still be waiting on must stay mapped.
         if is_idle and (self._background is None or self._background.stop(_CLOSING_SECONDS)):
             self.comm = self._messages = None
-            comm.monitor.close(failure)
-        close_model = functools.partial(comm.model.close, failure is not None and is_job_ending)
-        if self._job and messages:
-            messages.progress.stop()
-            messages.engine.close(close_model)
-        else:
-            close_model()
+            comm.close(failure)
+        if not self._parent:
+            if messages and messages.engine:
+                messages.progress.stop()
+                with interrupts.held():
+                    messages.engine.close()
+            self._reporter.leave(self._job)
+            self._job.close()
+        comm.model.close(failure is not None and is_job_ending)
+        if not self.comm:
+            self._failure = None  # Its traceback holds the call's value.
+            self._failures.clear()
         if not self._parent:
             self._reporter.release()
 
@@ -274,8 +293,7 @@ class Group:
         if self._messages:
             self._messages.end(error if isinstance(error, DeadlockError) else self._after_failure("its group"))
 
-    def _open(self, job: str, engine: Any, progress: Any, number: int) -> None:
-        self.comm.name = f"{job}/{number}"
+    def _open(self, engine: Any, progress: Any, number: int) -> None:
         self.messages = self._messages = GroupMessages(self.comm, engine, progress, number)
         self._reporter.sources.add(self.comm)
 
@@ -285,6 +303,9 @@ class Group:
         comm, finish = call.comm, None
         try:
             comm.history.append(call.line)
+            (monitor := comm.monitor).call_number = call.number
+            if monitor.left and (departure := monitor.diagnose()):  # What it sent before it gave up must not count.
+                raise departure
             if not comm.is_connected:
                 start = time.monotonic()
                 comm.connect(call)

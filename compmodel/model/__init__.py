@@ -2,11 +2,11 @@
 
 from compmodel.model.base import ComputationModel, SerialModel
 from compmodel.model.health import PeerLost
-from compmodel.model.primitives import OutOfBand, PointToPoint, Subgroups, Subsets, Wait, complete
+from compmodel.model.primitives import Mail, PointToPoint, Subgroups, Subsets, Wait, complete
 
 __all__ = [
     "ComputationModel",
-    "OutOfBand",
+    "Mail",
     "PeerLost",
     "PointToPoint",
     "SerialModel",

@@ -10,7 +10,7 @@ import torch
 from compmodel import limits
 from compmodel.model.devices import Devices
 from compmodel.model.health import Health
-from compmodel.model.primitives import Primitives
+from compmodel.model.primitives import Mail, Primitives
 from compmodel.model.startup import Startup
 from compmodel.model.vocabulary import Vocabulary
 from compmodel.topology import ALONE, Launch, Topology
@@ -21,7 +21,7 @@ class ComputationModel(Primitives, Devices, Health, Startup, Vocabulary):
 
     The primitives take flat, contiguous tensors, and write their results in place. Ranks are numbered within the
     model. compmodel has checked that all ranks make the same call with the same sizes. A subclass may also define
-    the methods of `PointToPoint` and of `Subgroups`.
+    the methods of `Subgroups`, `Subsets` and `PointToPoint`.
     """
 
     summable: ClassVar[frozenset[torch.dtype]] = frozenset()
@@ -30,6 +30,12 @@ class ComputationModel(Primitives, Devices, Health, Startup, Vocabulary):
     """A device whose tensors the primitives take as they are. Other tensors are staged through the host."""
     shares_programs_queue: ClassVar[bool] = False
     """Whether the primitives queue with the program's own collectives, as on XLA. Then no call runs beside it."""
+    interface: str | None = None
+    """The network interface that reaches the other hosts, if the backend knows it."""
+    has_own_network: ClassVar[bool] = False
+    """Whether its small calls may be quicker than TCP. Then it carries the rounds too."""
+    mail: Mail | None = None
+    """Carries messages between hosts in place of TCP, and all news if the ranks cannot connect."""
     timeout: float = limits.DEFAULT_TIMEOUT
     """The job's timeout, once it has started. The constructor's is for joining, and may be that of one call."""
 
@@ -50,6 +56,7 @@ class ComputationModel(Primitives, Devices, Health, Startup, Vocabulary):
     def _copy_for(self, ranks: Sequence[int]) -> Self:
         """The start of a member's `subgroup`: a shallow copy, numbered within `ranks`, on the same device."""
         model = copy.copy(self)
+        model.interrupted = False
         model.topology = Topology(ranks.index(self.topology.rank), len(ranks), self.topology.local_rank)
         return model
 

@@ -27,8 +27,6 @@ class Primitives(ABC):
     topology: Topology
     overlaps: bool = False
     """Whether `broadcast`, `all_gather` and `all_to_all` return a `Wait`, and make progress before it is called."""
-    short_message_bytes: int = 0
-    """A `recv` of this size also takes a shorter `send`, as in MPI. A message up to it then needs only one."""
 
     @abstractmethod
     def all_reduce(self, tensor: torch.Tensor, op: str) -> None: ...
@@ -74,11 +72,7 @@ class Primitives(ABC):
 
 @runtime_checkable
 class PointToPoint(Protocol):
-    """What `cm.send` and `cm.recv` need of the job's model. They are not called on its subgroups.
-
-    For each peer, one thread may be sending and another receiving, beside a collective. A `recv` may wait as long as
-    the job lasts. `interrupt` ends neither. They raise `ConnectionError` if the peer is lost or the model is closed.
-    """
+    """What lets `cm.send` move tensors of the `direct_device` as they are. Both ranks call it on their main threads."""
 
     def send(self, tensor: torch.Tensor, dst: int) -> None:
         """Send to one rank."""
@@ -87,15 +81,14 @@ class PointToPoint(Protocol):
         """Receive what `send` sent."""
 
 
-@runtime_checkable
-class OutOfBand(Protocol):
-    """What a model needs so that a rank can ask one on another host where it is. One thread polls it."""
+class Mail(Protocol):
+    """Bytes between the job's ranks, in order for each pair. Any thread may call it, and it never waits."""
 
-    def send_out_of_band(self, data: bytes, dst: int) -> None:
-        """Leave bytes for a rank, without waiting for it."""
+    def post(self, data: bytes, dst: int) -> None:
+        """Start to send."""
 
-    def recv_out_of_band(self) -> bytes:
-        """All that has been left for this rank since the last call, joined."""
+    def collect(self) -> tuple[int, memoryview] | None:
+        """The sender and the bytes of the next `post` that has arrived, if one has."""
 
 
 @runtime_checkable

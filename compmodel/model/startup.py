@@ -31,10 +31,6 @@ class Startup:
         """Inside a worker of `cm.spawn`: call `rank_main`, which can be pickled, once for each rank that it holds."""
         rank_main()
 
-    def missing_features(self) -> dict[str, str]:
-        """What the backend usually gives and cannot here, each with the reason. `show_config` prints them."""
-        return {}
-
     def start_process_group(self) -> bool:
         """Create torch's default process group if this backend has one, and say whether it has."""
         return False

@@ -96,10 +96,8 @@ def get_transport() -> str:
 
 def missing_features() -> dict[str, str]:
     """What cannot work in this process, each with the reason."""
-    session = active()
     obstacles = {'the torch backend "compmodel"': backend_obstacle(), "torch's default group": default_group.obstacle()}
-    missing = {feature: reason for feature, reason in obstacles.items() if reason} | features.missing()
-    return missing | (session.model.missing_features() if session else {})
+    return {feature: reason for feature, reason in obstacles.items() if reason} | features.missing()
 
 
 def configuration() -> dict[str, str]:

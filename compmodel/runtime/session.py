@@ -23,6 +23,7 @@ from compmodel.reporting import call_site
 from compmodel.runtime import default_group, detection, inheritance, registry, standalone
 from compmodel.topology import Launch, Origin
 from compmodel.torch_private import never_compiled
+from compmodel.transport.channel.opening import check_silence_timeout
 
 _LAUNCH_OPTIONS = ("rank", "world_size", "local_rank", "init_method")
 
@@ -77,14 +78,21 @@ _inherited: tuple[Launch | None, bool] = (None, False)
 
 
 @never_compiled
-def initialize(backend: str = "auto", *, timeout: float = limits.DEFAULT_TIMEOUT, **backend_options: Any) -> None:
+def initialize(
+    backend: str = "auto",
+    *,
+    timeout: float = limits.DEFAULT_TIMEOUT,
+    silence_timeout: float | None = None,
+    **backend_options: Any,
+) -> None:
     """Join the job on a backend, and select this rank's device.
 
     This is optional: the first collective joins by itself. `timeout` is how many seconds a call waits for a late rank.
+    A host that has not answered for `silence_timeout` seconds is lost: by default `COMPMODEL_SILENCE_TIMEOUT`, or 30.
     Without a launcher, pass `rank=`, `world_size=` and `init_method=`. Other options go to the backend.
     """
     name, seconds = registry.canonical(backend), check_timeout(timeout)
-    session = active()
+    silence, session = check_silence_timeout(silence_timeout), active()
     if session and (session.pid != os.getpid() or session.is_provisional or name not in (registry.AUTO, session.name)):
         if session.is_explicit and session.pid == os.getpid():
             raise SetupError(
@@ -94,6 +102,8 @@ def initialize(backend: str = "auto", *, timeout: float = limits.DEFAULT_TIMEOUT
         session = None
     session = session or _start(name, seconds, seconds, backend_options, explicit=True)
     session.is_explicit, session.model.timeout = True, seconds
+    if silence_timeout is not None:
+        session.world.set_silence_timeout(silence)
     for group in session.all_groups():
         group.timeout = seconds
     _publish(session)

@@ -15,7 +15,7 @@ import torch
 
 from compmodel import api, limits
 from compmodel.errors import MismatchError, UnsupportedValueError
-from compmodel.model import PointToPoint, Subgroups
+from compmodel.model import Subgroups
 from compmodel.runtime import getters, session
 from compmodel.runtime.spawn import spawn
 
@@ -30,11 +30,11 @@ class _Record:
 
 
 def check_backend(name: str, nproc: int = 3, *, requires: Collection[str] = (), **options: Any) -> None:
-    """Run every kind of call on a backend, with shared memory off and then on. Raises at the first wrong result.
+    """Run every kind of call on a backend, with shared memory and direct connections off, and then on.
 
-    Under a launcher, every rank calls this, and the launcher's ranks are used. Otherwise `nproc` ranks are spawned.
-    Groups and `send` are checked if the backend defines their methods. Name them in `requires`, as `groups` and `send`,
-    to fail if it does not. `options` go to `cm.initialize`.
+    It raises at the first wrong result. Under a launcher, every rank calls this, and the launcher's ranks are used.
+    Otherwise `nproc` ranks are spawned. Groups are checked if the backend defines their methods. Name `groups` in
+    `requires`, to fail if it does not. `options` go to `cm.initialize`.
     """
     if unknown := set(requires) - set(_ABILITIES):
         raise ValueError(f"requires= takes a list of {' and '.join(map(repr, _ABILITIES))}, not {sorted(unknown)}")
@@ -85,11 +85,11 @@ def _bits(value: Any) -> Any:
 
 
 def _check_both_transports(local_rank: int, name: str, requires: Collection[str], options: dict[str, Any]) -> None:
-    setting = os.environ.get("COMPMODEL_SHM", "1")
+    settings = {name: os.environ.get(name, "1") for name in ("COMPMODEL_SHM", "COMPMODEL_DIRECT")}
     try:
-        for shared_memory in ("0", "1"):
+        for setting in ("0", "1"):  # With both off, the backend carries everything.
             session.finalize()
-            os.environ["COMPMODEL_SHM"] = shared_memory
+            os.environ |= dict.fromkeys(settings, setting)
             session.initialize(name, **options)
             checks = [_check_topology, _check_moves, _check_reductions, _check_errors]
             for ability, (protocol, check) in _ABILITIES.items():
@@ -104,7 +104,7 @@ def _check_both_transports(local_rank: int, name: str, requires: Collection[str]
         session.end(session.describe_failure(error))  # Or else the other ranks would wait for this one.
         raise
     finally:
-        os.environ["COMPMODEL_SHM"] = setting
+        os.environ |= settings
     session.finalize()
 
 
@@ -191,7 +191,7 @@ def _check_send(rank: int, size: int) -> None:
         sent.result()
 
 
-_ABILITIES = {"groups": (Subgroups, _check_groups), "send": (PointToPoint, _check_send)}
+_ABILITIES = {"groups": (Subgroups, _check_groups), "send": (object, _check_send)}
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from compmodel.transport.health.status import CallInfo
+from compmodel.transport.health.monitor import CallInfo
 from compmodel.transport.path import ALIGNMENT, DataPath, Kernel, aligned_part
 from compmodel.wire.buffers.streams import Span, Stream, unpack
 from compmodel.wire.garbage import without_gc

@@ -17,7 +17,12 @@ def noting_failure(feature: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        _failures[feature] = str(error)
+        note_failure(feature, str(error))
+
+
+def note_failure(feature: str, reason: str) -> None:
+    """Record why `feature` is missing."""
+    _failures[feature] = reason
 
 
 def missing() -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from compmodel import limits
-from compmodel.transport.health.status import CallInfo
+from compmodel.transport.health.monitor import CallInfo
 from compmodel.transport.path import Answerer, DataPath, Outputs, Step
 from compmodel.wire.buffers.streams import Span
 

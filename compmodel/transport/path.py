@@ -1,5 +1,6 @@
 """The two interfaces of a transport: the round that opens every call, and the data path for its bulk steps."""
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -7,7 +8,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from compmodel.transport.health.status import CallInfo
+from compmodel.transport.health.monitor import CallInfo
 from compmodel.wire.buffers.streams import Span, pack
 from compmodel.wire.messages import Message
 
@@ -18,6 +19,7 @@ Step = Callable[[], list[Span]]
 Answerer = Callable[[Sequence[Message] | None], bytes]
 """On a host's leader: turns the payloads of its ranks, or `None` if their keys differ, into an answer for them all."""
 
+LENGTH_BYTES = 8
 ALIGNMENT = 64
 """Steps and slices start at multiples of this, which no element straddles."""
 
@@ -25,6 +27,20 @@ ALIGNMENT = 64
 def aligned_part(total: int, parts: int) -> int:
     """The aligned size of one of `parts` that fit in `total` bytes, if any do."""
     return max(total // parts // ALIGNMENT, 1) * ALIGNMENT
+
+
+def join_payloads(payloads: Sequence[Message]) -> bytes:
+    """Several payloads as one, for `split_payloads`."""
+    return b"".join((struct.pack(f"<{len(payloads)}Q", *map(len, payloads)), *payloads))
+
+
+def split_payloads(data: Message, count: int) -> tuple[list[Message], Message]:
+    """The `count` payloads with which `data` starts, and the rest of it."""
+    view, start, payloads = memoryview(data), LENGTH_BYTES * count, list[Message]()
+    for length in struct.unpack_from(f"<{count}Q", view):
+        payloads.append(view[start : start + length])
+        start += length
+    return payloads, view[start:]
 
 
 class Round(Protocol):

@@ -1,17 +1,15 @@
-"""After a job's ranks have connected: they tell each other how each is reached outside of collectives."""
+"""After a job's ranks have connected: those of one host open each other's status pages and pipes."""
 
-import secrets
 import socket
 from typing import NamedTuple
 
 from compmodel.errors import SetupError
-from compmodel.model import ComputationModel, OutOfBand
+from compmodel.model import ComputationModel
 from compmodel.model.devices import selected_index
 from compmodel.reporting import rank_table
 from compmodel.transport import connect, features
-from compmodel.transport.health.courier import Courier
-from compmodel.transport.health.reporter import Job
-from compmodel.transport.health.status import CallInfo
+from compmodel.transport.channel.mail import MailChannel
+from compmodel.transport.health.monitor import CallInfo, PeerMonitor
 from compmodel.transport.messages.engine import MessageEngine
 from compmodel.transport.messages.pipes import Inbox
 from compmodel.transport.procfs import Handle
@@ -20,21 +18,22 @@ from compmodel.transport.procfs import Handle
 class _Entry(NamedTuple):
     host: str
     space: str | None
-    token: str
     page: list[int] | None
     inbox: list[list[int]] | None
     backend: str
     selected: int | None
 
 
-def introduce(transport: connect.Transport, model: ComputationModel, call: CallInfo) -> tuple[Job, MessageEngine]:
-    """The way to each rank's reporter, and the engine of their messages."""
-    monitor, shm, inbox = transport.monitor, transport.shm, None
+def introduce(
+    transport: connect.Transport, model: ComputationModel, monitor: PeerMonitor, call: CallInfo
+) -> MessageEngine:
+    """Returns the engine of the job's messages."""
+    job, shm, inbox = monitor.membership, transport.shm, None
     page = monitor.reporter.open_page()
     if shm and page:
         with features.noting_failure("messages in shared memory"):
             inbox = Inbox(shm.size - 1)
-    mine = socket.gethostname(), connect.process_space(), secrets.token_hex(4), page, inbox and inbox.handles
+    mine = socket.gethostname(), connect.process_space(), page, inbox and inbox.handles
     kind = type(model).__name__ + (f" on {model.direct_device.type}" if model.direct_device else "")
     entries = [
         _Entry(*fields) for fields in connect.all_gather_json(transport.round, call, (*mine, kind, selected_index()))
@@ -46,18 +45,22 @@ def introduce(transport: connect.Transport, model: ComputationModel, call: CallI
     near = {r: Handle(*e.page) for r, e in enumerate(entries) if e.page and e.space and e.space == mine[1]}
     votes = connect.all_gather_json(transport.round, call, monitor.rank in near and all(map(_opens, near.values())))
     pages = {rank: handle for rank, handle in near.items() if votes[rank] and votes[monitor.rank]}
-
-    job = Job(
-        entries[0].token, [entry.host for entry in entries], pages, list(monitor.ranks) == list(range(len(entries)))
-    )
-    if job.is_whole and len(pages) < len(entries) and isinstance(model, OutOfBand):
-        job.courier = Courier(model, len(entries), monitor.reporter.deliver)
+    job.pages = {job.ranks[rank]: handle for rank, handle in pages.items()}
     piped = {
         rank: [Handle(*handle) for handle in handles]
         for rank in (shm.members if shm and inbox else ())
         if rank != monitor.rank and rank in pages and (handles := entries[rank].inbox)
     }
-    return job, MessageEngine(model, monitor, job.token, inbox, piped, shm.meter if shm else None)
+    channel = job.channel
+    if model.mail and not isinstance(channel, MailChannel):
+        channel = MailChannel(model.mail, transport.meter)
+    engine = MessageEngine(model, monitor, channel, inbox, piped, transport.meter)
+    try:
+        connect.all_gather_json(transport.round, call, None)  # No rank sends before all can receive.
+    except BaseException:
+        engine.close()
+        raise
+    return engine
 
 
 def _check_one_backend(entries: dict[int, _Entry]) -> None:

@@ -8,35 +8,58 @@ within the hosts, and the last is handed out.
 import itertools
 import struct
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from compmodel import limits
 from compmodel.transport import algorithms
 from compmodel.transport.algorithms import Stages
-from compmodel.transport.backend.link import BackendLink
-from compmodel.transport.backend.round import FrameRound
-from compmodel.transport.health.status import CallInfo
-from compmodel.transport.path import DataPath, Kernel, Outputs, Step, aligned_part
+from compmodel.transport.health.monitor import CallInfo
+from compmodel.transport.path import (
+    LENGTH_BYTES,
+    DataPath,
+    Kernel,
+    Outputs,
+    Round,
+    Step,
+    aligned_part,
+    join_payloads,
+    split_payloads,
+)
 from compmodel.wire.buffers.streams import Span, Stream, unpack
-from compmodel.wire.frames import Frame
 from compmodel.wire.messages import Message
 
 _DIFFERING, _SIZES = b"differ..", b"sizes..."
 _AGREED = b"="
-_LENGTH_BYTES = 8
 _SEGMENTS_IN_A_CHUNK, _CHUNKS_IN_A_STEP = 8, 4
 
 Spans = list[Span]
 
 
-class TwoLevelPath(DataPath):
-    """`hosts` lists each host's ranks. `local` is this host's round and path, and `leaders` is `None` off a leader."""
+class Level(NamedTuple):
+    """What connects some ranks, such as the hosts' leaders."""
 
-    def __init__(self, link: BackendLink, hosts: list[list[int]], local: Any, leaders: FrameRound | None) -> None:
-        self.rank, self.size = link.monitor.rank, sum(map(len, hosts))
-        self._link, self._hosts, self._local, self._leaders = link, hosts, local, leaders
+    round: Round
+    path: DataPath
+
+
+class TwoLevelPath(DataPath):
+    """`hosts` lists each host's ranks. `local` is this host's round and path, and `leaders` is `None` off a leader.
+
+    `capacity` is that of the leaders' round, given their number.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        hosts: list[list[int]],
+        local: Any,
+        leaders: Level | None,
+        capacity: Callable[[int, int | None], int],
+    ) -> None:
+        self.rank, self.size = rank, sum(map(len, hosts))
+        self._hosts, self._local, self._leaders = hosts, local, leaders
         self._host_of = {rank: host for host, ranks in enumerate(hosts) for rank in ranks}
         self._host = self._host_of[self.rank]
         self._neighbours = hosts[self._host]
@@ -46,15 +69,12 @@ class TwoLevelPath(DataPath):
         self._segment_bytes = aligned_part(limits.CHUNK_BYTES, _SEGMENTS_IN_A_CHUNK)
         self._step_bytes = limits.CHUNK_BYTES * _CHUNKS_IN_A_STEP
         self.waited, self.longest_wait = 0.0, 0
-        frame = Frame(len(hosts))
-        self._capacities = frame.capacity(None) // self._widest, frame.capacity(0) - _LENGTH_BYTES
+        self._capacities = capacity(len(hosts), None) // self._widest, capacity(len(hosts), 0) - LENGTH_BYTES
 
     def agree(self, call: CallInfo, key: bytes, payload: bytes, root: int | None) -> Sequence[Message] | None:
-        self._link.step += 1
         start, here = time.monotonic(), self._local
-        with self._link.watching(call):
-            here.longest_wait = self.longest_wait
-            verdict = here.ask_leader(call, key, payload, partial(self._agree_between_hosts, call, key, root))
+        here.longest_wait = self.longest_wait
+        verdict = here.ask_leader(call, key, payload, partial(self._agree_between_hosts, call, key, root))
         self.waited, self.longest_wait = self.waited + time.monotonic() - start, here.longest_wait
         if not verdict:
             return None
@@ -63,12 +83,14 @@ class TwoLevelPath(DataPath):
             return [rest]
         payloads: list[Any] = [b""] * self.size
         for ranks in self._hosts if rest else ():
-            rest = _split(rest, ranks, payloads)
+            theirs, rest = split_payloads(rest, len(ranks))
+            for rank, part in zip(ranks, theirs, strict=True):
+                payloads[rank] = part
         return payloads
 
     def _agree_between_hosts(self, call: CallInfo, key: bytes, root: int | None, local: Any) -> bytes:
         """What a leader tells its host: nothing if any keys differ, or else a mark and the payloads."""
-        leaders: Any = self._leaders
+        leaders: Any = self._leaders and self._leaders.round
         leaders.longest_wait = self._local.longest_wait
         if local is None:
             leaders.agree(call, _DIFFERING, b"", None)
@@ -76,13 +98,13 @@ class TwoLevelPath(DataPath):
         elif root is not None:
             own = local[self._neighbours.index(root)] if self._host_of[root] == self._host else b""
             found = leaders.agree(call, key, own, self._host_of[root])
-        elif (found := leaders.agree(call, key, _joined(local) if any(local) else b"", None)) and any(found):
-            found = [part or bytes(_LENGTH_BYTES * len(ranks)) for part, ranks in zip(found, self._hosts, strict=True)]
+        elif (found := leaders.agree(call, key, join_payloads(local) if any(local) else b"", None)) and any(found):
+            found = [part or bytes(LENGTH_BYTES * len(ranks)) for part, ranks in zip(found, self._hosts, strict=True)]
         self._local.longest_wait = leaders.longest_wait
         return b"" if found is None else b"".join((_AGREED, *found))
 
     def capacity(self, root: int | None) -> int:
-        return self._capacities[root is not None] - _LENGTH_BYTES
+        return self._capacities[root is not None] - LENGTH_BYTES
 
     def all_gather_bytes(self, senders: int, total: int) -> int:
         return aligned_part(self._step_bytes, senders)
@@ -98,7 +120,7 @@ class TwoLevelPath(DataPath):
         parts[self.rank] = [self.contiguous(spans)] if outputs is None else spans
         width = aligned_part(self._segment_bytes, sum(map(bool, sizes)) // len(self._hosts) or 1)
         segments = _segments(parts, width, max(sizes))
-        return partial(self._run, call, (self._all_gather(call, segment) for segment in segments), parts, outputs)
+        return partial(self._run, (self._all_gather(call, segment) for segment in segments), parts, outputs)
 
     def all_to_all(
         self, call: CallInfo, inputs: Sequence[Sequence[Span]], sizes: Sequence[int], outputs: Outputs, width: int
@@ -106,32 +128,23 @@ class TwoLevelPath(DataPath):
         parts = [[self.scratch(size)] for size in sizes] if outputs is None else outputs
         step = aligned_part(self._segment_bytes, self._widest)
         pairs = zip(_segments(inputs, step, width), _segments(parts, step, width), strict=True)
-        return partial(self._run, call, (self._all_to_all(call, *pair) for pair in pairs), parts, outputs)
+        return partial(self._run, (self._all_to_all(call, *pair) for pair in pairs), parts, outputs)
 
     def reduce(self, call: CallInfo, spans: Spans, outputs: Spans, kernel: Kernel, root: int | None) -> bool:
         within, between = kernel.split(self._hosts, self._host)
         segments = _segments([spans, outputs], self._segment_bytes, _length(spans))
-        self._run(call, (self._reduce(call, source, sink, within, between, root) for source, sink in segments), [], ())
+        algorithms.pipeline(self._reduce(call, source, sink, within, between, root) for source, sink in segments)
         return True
 
     def reduce_scatter(self, call: CallInfo, inputs: Sequence[Spans], outputs: Spans, kernel: Kernel) -> bool:
         within, between = kernel.split(self._hosts, self._host)
         width = aligned_part(self._segment_bytes, self._widest)
         segments = _segments([*inputs, outputs], width, max(map(_length, inputs)))
-        self._run(call, (self._reduce_scatter(call, parts, sink, within, between) for *parts, sink in segments), [], ())
+        algorithms.pipeline(self._reduce_scatter(call, parts, sink, within, between) for *parts, sink in segments)
         return True
 
-    def _run(
-        self, call: CallInfo, segments: Iterable[Stages], parts: Sequence[Sequence[Span]], outputs: Outputs
-    ) -> Spans:
-        def timed() -> Iterable[Stages]:
-            for segment in segments:
-                self._link.restart_wait()  # A transfer that makes progress does not time out.
-                yield segment
-
-        self._link.step += 1
-        with self._link.watching(call):
-            algorithms.pipeline(timed())
+    def _run(self, segments: Iterable[Stages], parts: Sequence[Sequence[Span]], outputs: Outputs) -> Spans:
+        algorithms.pipeline(segments)
         return [spans[0] for spans in parts] if outputs is None else []
 
     def _all_gather(self, call: CallInfo, parts: list[Spans]) -> Stages:
@@ -272,15 +285,3 @@ def _length(spans: Iterable[Span]) -> int:
 
 def _chained(parts: Iterable[Sequence[Span]]) -> Spans:
     return list(itertools.chain.from_iterable(parts))
-
-
-def _joined(payloads: Sequence[Message]) -> bytes:
-    return b"".join((struct.pack(f"<{len(payloads)}Q", *map(len, payloads)), *payloads))
-
-
-def _split(data: Message, ranks: Sequence[int], payloads: list[Any]) -> Message:
-    """Put the payloads that `_joined` began `data` with in their ranks' places, and return the rest."""
-    view, start = memoryview(data), _LENGTH_BYTES * len(ranks)
-    for rank, length in zip(ranks, struct.unpack_from(f"<{len(ranks)}Q", view), strict=True):
-        payloads[rank], start = view[start : start + length], start + length
-    return view[start:]

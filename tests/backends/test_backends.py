@@ -3,6 +3,7 @@
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from compmodel.testing import check_backend
 
 @pytest.mark.every_backend
 def test_conformance(rank_pools):
-    requires = {"horovod": ["groups"], "xla": []}.get(BACKEND, ["groups", "send"])
+    requires = ["send"] if BACKEND == "xla" else ["groups", "send"]
     rank_pools(3, BACKEND).run(lambda: check_backend(BACKEND, requires=requires), timeout=240)
 
 
@@ -27,19 +28,18 @@ def test_conformance_on_two_hosts(trio):
     trio.run(check_backend, BACKEND, timeout=240)
 
 
-@pytest.mark.parametrize(("lost", "ability"), [("subgroup", "groups"), ("send", "send")])
 @pytest.mark.parametrize("is_declared", [False, True])
 @pytest.mark.parametrize("pair", ["shm"], indirect=True)
-def test_the_suite_catches_a_backend_that_has_lost_an_ability(pair, lost, ability, is_declared):
+def test_the_suite_catches_a_backend_that_has_lost_an_ability(pair, is_declared):
     def refuse(*arguments):
         raise cm.NotSupportedError("it is gone")
 
     def check():
         from compmodel.backends.native import GlooModel
 
-        cm.register_backend("lesser", type("Lesser", (GlooModel,), {lost: refuse if is_declared else None}))
-        with pytest.raises((AssertionError, cm.Error), match=f"it is gone|has no {ability}"):
-            check_backend("lesser", requires=[] if is_declared else [ability])
+        cm.register_backend("lesser", type("Lesser", (GlooModel,), {"subgroup": refuse if is_declared else None}))
+        with pytest.raises((AssertionError, cm.Error), match="it is gone|has no groups"):
+            check_backend("lesser", requires=[] if is_declared else ["groups"])
 
     pair.run(check)
 
@@ -66,20 +66,19 @@ def test_the_suite_catches_a_backend_that_goes_through_float32(pair):
         pair.run(check)
 
 
-def test_a_backend_without_optional_calls_refuses_them_on_either_transport(pair):
+def test_a_backend_without_groups_refuses_them_on_either_transport(pair):
     def check():
         from compmodel.backends.native import GlooModel
 
         class Basic(GlooModel):
-            send = subgroup = None
+            subgroup = None
 
         cm.register_backend("basic", Basic)
         cm.finalize()
         cm.initialize("basic")
         if cm.get_rank() == 0:
-            for call in (lambda: cm.send(1, 1), lambda: cm.recv(1), lambda: cm.new_group([0])):
-                with pytest.raises(cm.NotSupportedError):
-                    call()
+            with pytest.raises(cm.NotSupportedError):
+                cm.new_group([0])
         return cm.all_reduce(1)
 
     assert pair.run(check) == [2, 2]
@@ -89,12 +88,13 @@ def test_a_backend_without_optional_calls_refuses_them_on_either_transport(pair)
 @pytest.mark.parametrize("pair", ["backend"], indirect=True)
 def test_a_small_call_is_one_round(pair):
     def check():
-        transport = cm.runtime.session.joined().world.comm.monitor.links[0]
+        model = cm.runtime.session.joined().model
         value = {"loss": torch.tensor(0.5), "step": 3}
         for call in (cm.broadcast, cm.all_gather, cm.gather, cm.all_reduce, cm.all_gather_cat, cm.assert_same):
-            before = transport.step
-            call(value)
-            assert transport.step - before == 1, call
+            link = cm.runtime.session.joined().world.comm.link
+            with mock.patch.object(link, "block", wraps=link.block) as block:
+                call(value)
+            assert [made.args[1] for made in block.call_args_list] == [model.merge_frame], call
 
     pair.run(check)
 
@@ -267,13 +267,13 @@ def test_a_wait_inside_xla_ends_by_the_timeout(tmp_path):
         def main(index):
             cm.barrier()
             # As if the replicas were in different processes, and so could meet only inside XLA.
-            cm.runtime.session.joined().model._room.barrier = threading.Barrier(1)
+            cm.runtime.session.joined().model._barrier = threading.Barrier(1)
             time.sleep(3) if index else cm.barrier(timeout=1)
 
         if __name__ == "__main__":
             torch_xla.launch(main)
     """
-    environment = {"CPU_NUM_DEVICES": "2", "COMPMODEL_SHM": "0"}
+    environment = {"CPU_NUM_DEVICES": "2", "COMPMODEL_SHM": "0", "COMPMODEL_DIRECT": "0"}
     code, output = run([sys.executable, write_script(tmp_path, script)], environment, timeout=90, check=False)
     assert code == 1, output
     assert "rank 1 did not arrive within 1 s" in output

@@ -8,7 +8,6 @@ import pytest
 import torch.distributed as dist
 
 import compmodel as cm
-from compmodel.backends.native.notes import Notes, StoreGuard
 from compmodel.backends.native.rendezvous import _Meeting
 
 
@@ -33,12 +32,6 @@ class Counting:
 def store_calls(rank, size):
     store = Counting(rank, size)
     assert len(_Meeting(store, cm.Topology(rank, size), 10).hold("10.0.0.2")[1]) == size
-    for other in range(size):
-        Notes(store.store, StoreGuard(store), other, size)
-    notes = Notes(store, StoreGuard(store), rank, size)
-    notes.post(b"late")
-    assert notes.read() == {other: b"late" * (other == rank) for other in range(size)}
-    notes.release()
     return store.calls
 
 

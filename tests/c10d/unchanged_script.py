@@ -43,7 +43,9 @@ def with_torch():
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     dist.init_process_group("gloo")
-    assert dist.get_backend() == "gloo" and type(dist.get_backend_impl(dist.new_group())) is type(dist.get_backend_impl())
+    assert dist.get_backend() == "gloo" and type(dist.get_backend_impl(dist.new_group())) is type(
+        dist.get_backend_impl()
+    )
     dist.monitored_barrier()
     mesh, results = init_device_mesh("cpu", (2,)), {}
     results["ddp"] = numbers(trained(nn.parallel.DistributedDataParallel(network())))

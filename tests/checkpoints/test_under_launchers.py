@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from cluster import two_nodes
+from cluster import nodes
 from runs import PREEMPTED, check_no_step_is_lost
 from runtime.test_slurm import slurm  # noqa: F401
 from support import run, started, torchrun, write_script
@@ -34,7 +34,7 @@ def test_hosts_with_folders_of_their_own(tmp_path):
         "sys.argv[1:]", f"f'{tmp_path}/{{os.environ['RUN']}}{{cm.hostname()}}', os.environ['FAULT']"
     )
     script, outputs = write_script(tmp_path, source), []
-    with two_nodes(tmp_path) as cluster:
+    with nodes(tmp_path) as cluster:
         for fault in ("kill", ""):
             agents = cluster.torchrun(script, (1, 1), env={"GLOO_SOCKET_IFNAME": "", "RUN": "on-", "FAULT": fault})
             outputs += [agent.communicate(timeout=180)[0] for agent in agents]

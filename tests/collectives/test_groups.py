@@ -1,10 +1,12 @@
 """Subgroups, and async calls."""
 
+import contextlib
 import gc
 import os
 import resource
 import threading
 import time
+import weakref
 from concurrent.futures import Future
 
 import psutil
@@ -162,8 +164,7 @@ def held():
 def test_a_group_holds_nothing_before_its_first_call_or_after_its_last(pair):
     def use(group):
         assert cm.all_reduce(1, group=group, async_op=True).result() == 2
-        if BACKEND != "horovod":
-            cm.send(1, 1, group=group) if cm.get_rank() == 0 else cm.recv(0, group=group)
+        cm.send(1, 1, group=group) if cm.get_rank() == 0 else cm.recv(0, group=group)
 
     def growth_since(before):
         time.sleep(0.3)
@@ -316,3 +317,24 @@ def test_a_timeout_is_kept_with_more_than_1024_files_open(pair):
             [os.close(file) for file in files]
 
     pair.run(check)
+
+
+def test_groups_that_time_out_and_are_closed_hold_nothing(pair):
+    def check():
+        groups, values = [], []
+        cm.barrier(group=cm.new_group([0, 1]))
+        before = held()[0]
+        for _ in range(10):
+            groups.append(group := cm.new_group([0, 1]))
+            cm.barrier(group=group)
+            if cm.get_rank() == 0:
+                values.append(weakref.ref(value := torch.ones(2_500_000)))
+                with contextlib.suppress(cm.CollectiveTimeout):
+                    cm.all_reduce(value, group=group, timeout=0.02)
+                del value
+            cm.barrier()
+            group.close()
+        gc.collect()
+        return held()[0] - before <= 2, [value() for value in values]  # The first wait opens a pipe.
+
+    assert pair.run(check) == [(True, [None] * 10), (True, [])]

@@ -1,7 +1,7 @@
 """torchrun agents on separate nodes."""
 
 import pytest
-from cluster import reports, two_nodes
+from cluster import nodes, reports
 from support import write_script
 
 pytestmark = pytest.mark.slow
@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def cluster(tmp_path):
-    with two_nodes(tmp_path) as made:
+    with nodes(tmp_path) as made:
         yield made
 
 
@@ -34,7 +34,7 @@ def test_nodes_with_unequal_rank_counts(cluster, tmp_path):
         print(f"report {place} {cm.get_transport()}; {local.is_member and local.transport}")
         cm.barrier()
     """
-    across = "two levels (shared memory within 2 hosts, and the backend between them)"
+    across = "two levels (shared memory within 2 hosts, and direct connections between them)"
     within = "shared memory (the ranks share a host)"
     assert finished(cluster.torchrun(write_script(tmp_path, script), (2, 1))) == [
         f"report (0, 'node0', 0, 2, 0, 2) {across}; {within}",
@@ -51,7 +51,7 @@ def test_equal_host_names_prove_nothing(cluster, tmp_path, first_shm):
         print("report", cm.all_reduce(1), cm.get_transport().split(" (")[:2], os.listdir("/dev/shm"))
     """
     agents = cluster.torchrun(write_script(tmp_path, script), (1, 1), ("node0", "node0"), (first_shm, "size=64m"))
-    assert finished(agents) == ["report 2 ['backend', '/dev/shm cannot be used'] []"] * 2
+    assert finished(agents) == ["report 2 ['direct', '/dev/shm cannot be used'] []"] * 2
 
 
 def test_a_cut_link_ends_in_an_error_by_the_timeout(cluster, tmp_path):

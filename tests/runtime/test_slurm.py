@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from cluster import ENVIRONMENT, reports, two_nodes
+from cluster import ENVIRONMENT, nodes, reports
 from support import run, started, write_script
 
 pytestmark = pytest.mark.slow
@@ -53,7 +53,7 @@ def slurm(tmp_path_factory):
     environment = {**ENVIRONMENT, "SLURM_CONF": write_script(folder, CONFIGURATION.format(folder=folder), "slurm.conf")}
     # slurmd insists on a cgroup plugin. This one touches nothing unless tasks are confined, and here they are not.
     write_script(folder, "CgroupPlugin=cgroup/v1\n", "cgroup.conf")
-    with two_nodes(folder) as cluster:
+    with nodes(folder) as cluster:
         for node, daemon in ((0, "slurmctld"), (0, "slurmd"), (1, "slurmd")):
             (folder / f"node{node}-spool").mkdir(exist_ok=True)
             log = cluster.stack.enter_context((folder / f"{daemon}{node}.log").open("w"))
@@ -83,7 +83,7 @@ def python(tmp_path):
     ],
     ids=["srun", "srun with MPI", "mpiexec in an allocation"],
 )
-def test_two_nodes_with_unequal_rank_counts(slurm, python, launcher, backend, found):
+def test_nodes_with_unequal_rank_counts(slurm, python, launcher, backend, found):
     # With all of UCX's transports, MPICH's address can be longer than what SLURM's PMI reads at once.
     output = slurm(*launcher, *python, backend, env={"COMPMODEL_SHM": "0", "UCX_TLS": "tcp"})
     assert reports(output) == [f"report {found} {place}" for place in THREE_RANKS]

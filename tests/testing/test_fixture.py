@@ -24,7 +24,7 @@ USERS_TESTS = """
 
     @pytest.mark.ranks(shared_memory=False)
     def test_marker(ranks):
-        assert all(text.startswith("backend") for text in ranks.run(cm.get_transport))
+        assert all(text.startswith("direct") for text in ranks.run(cm.get_transport))
         assert [ranks.run(os.getpid)] == pids
 
     def test_failure_on_one_rank(ranks):

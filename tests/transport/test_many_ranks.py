@@ -1,6 +1,7 @@
 """Jobs deep enough for every level of gloo's trees, on one host and on several."""
 
 import string
+import threading
 import time
 from unittest import mock
 
@@ -11,6 +12,7 @@ from forked import run_job
 
 import compmodel as cm
 from compmodel.backends.native.links import Links
+from compmodel.transport.channel.link import Link
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +58,7 @@ def on_world_and_subgroup(lengths):
 @pytest.mark.parametrize(
     ("hosts", "lengths", "is_tiny", "transport"),
     [
-        (string.ascii_letters[:11], (3, 700, 40_000), False, "backend"),
+        (string.ascii_letters[:11], (3, 700, 40_000), False, "direct"),
         ("a" * 9, (3, 40_000), False, "shared memory"),
         ("abcabdaeab", (3, 700, 300_000), False, "two levels (shared memory within 5 hosts"),
         ("baabcbb", (3, 900), True, "two levels (shared memory within 3 hosts"),
@@ -69,14 +71,18 @@ def test_every_call(tmp_path, hosts, lengths, is_tiny, transport):
 
 
 def sent_by(call):
-    """The messages and bytes that this rank hands to gloo in a call."""
-    sent, start = [], Links._start
+    """The messages and bytes that this rank hands to gloo or to the channel in a call."""
+    sent, start, write = [], Links._start, Link._write
 
-    def counted(links, begin, tensor, *rest):
-        sent.extend([tensor.nbytes] * (begin.__name__ == "send"))
-        return start(links, begin, tensor, *rest)
+    def counted(links, method, tensor, peer):
+        sent.extend([tensor.nbytes] * (method == "send"))
+        return start(links, method, tensor, peer)
 
-    with mock.patch.object(Links, "_start", counted):
+    def counted_here(link, parts, size):
+        sent.extend([size] * (threading.current_thread() is threading.main_thread()))  # The others write only news.
+        return write(link, parts, size)
+
+    with mock.patch.object(Links, "_start", counted), mock.patch.object(Link, "_write", counted_here):
         call()
     return len(sent), sum(sent)
 

@@ -6,7 +6,9 @@ import torch
 import compmodel as cm
 from compmodel import limits
 from compmodel.collectives.group import Group
-from compmodel.transport.connect import over_backend
+from compmodel.transport.backend.path import BackendPath
+from compmodel.transport.backend.round import FrameRound
+from compmodel.transport.connect import Transport
 from compmodel.wire.frames import Frame
 
 LARGE = 32 * limits.MIB
@@ -54,7 +56,8 @@ def cost(size, call, root=None):
     model.root = root
     group = Group(range(size), 0, model, 60)
     comm = group.comm
-    comm.use(over_backend(comm.link))
+    path = BackendPath(comm.link, None)
+    comm.use(Transport("backend", "", FrameRound(path), path, None, limits.CHUNK_BYTES // 2))
     call(group)
     group.close()
     return model.rounds, model.nbytes

@@ -13,16 +13,14 @@ from unittest import mock
 
 import pytest
 import torch
-from support import BACKEND, leftovers
+from support import leftovers
 
 import compmodel as cm
 from compmodel import limits
-from compmodel.collectives.background import Background, CallFuture
+from compmodel.collectives.background import Background
+from compmodel.collectives.futures import CallFuture
 from compmodel.transport.health.activity import Activity
 from compmodel.transport.two_level import TwoLevelPath
-
-# Horovod cannot pass notes, so with shared memory off it cannot tell which of several ranks it is waiting for.
-BLAMED = "(one of )?ranks? .*1" if BACKEND == "horovod" else "rank 1"
 
 
 def wait_for(path):
@@ -46,7 +44,7 @@ def test_a_slow_rank_gets_a_warning_then_success(trio):
     results = trio.run(check)
     assert [total for total, _ in results] == [3] * 3
     for rank in (0, 2):
-        assert re.search(rf"rank {rank} has waited 1 s at test_waiting.py:\d+ in check for {BLAMED}", results[rank][1])
+        assert re.search(rf"rank {rank} has waited 1 s at test_waiting.py:\d+ in check for rank 1", results[rank][1])
 
 
 def test_a_waiting_rank_sleeps(pair):
@@ -69,13 +67,10 @@ def test_a_late_rank_is_named_and_later_calls_fail_at_once(trio, tmp_path):
         if rank == 1:
             wait_for(tmp_path / "0")
             wait_for(tmp_path / "2")
-            if BACKEND in ("gloo", "xla") or "shared" in cm.get_transport():
-                with pytest.raises(cm.Error):
-                    cm.all_reduce(1)
+            with pytest.raises(cm.Error):
+                cm.all_reduce(1)
             return
-        with pytest.raises(
-            cm.CollectiveTimeout, match=rf"(?s){BLAMED}.* did not arrive within 1 s.*all_reduce.*py:\d+"
-        ):
+        with pytest.raises(cm.CollectiveTimeout, match=r"(?s)rank 1.* did not arrive within 1 s.*all_reduce.*py:\d+"):
             cm.all_reduce(1, timeout=1)
         with pytest.raises(TimeoutError, match="failed earlier"):
             cm.barrier()
@@ -243,5 +238,5 @@ def test_when_one_rank_cannot_use_shared_memory_all_fall_back(trio, culprit, tar
         return total, cm.get_transport()
 
     before = leftovers()
-    assert trio.run(check) == [(3, f"backend (/dev/shm cannot be used ({error}) on rank {culprit})")] * 3
+    assert trio.run(check) == [(3, f"direct (/dev/shm cannot be used ({error}) on rank {culprit})")] * 3
     assert leftovers() <= before

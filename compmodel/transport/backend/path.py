@@ -9,7 +9,7 @@ import torch
 from compmodel import limits
 from compmodel.model import Wait
 from compmodel.transport.backend.link import BackendLink, LeadersLink
-from compmodel.transport.health.status import CallInfo
+from compmodel.transport.health.monitor import CallInfo
 from compmodel.transport.path import DataPath, Kernel, Outputs, Step, aligned_part
 from compmodel.wire.buffers.memory import CPU, tensor_over
 from compmodel.wire.buffers.streams import Span, unpack
@@ -43,9 +43,9 @@ class BackendPath(DataPath):
         parts = self._parts(sizes, outputs, self.contiguous(spans))
         senders = [rank for rank, size in enumerate(sizes) if size]
         if len(senders) == 1:
-            started = self.link.start(call, self._model.broadcast, self._tensor(parts[senders[0]]), senders[0])
+            started = self._start(call, self._model.broadcast, self._tensor(parts[senders[0]]), senders[0])
         else:
-            started = self.link.start(call, self._model.all_gather, list(map(self._tensor, parts)))
+            started = self._start(call, self._model.all_gather, list(map(self._tensor, parts)))
         return partial(self._complete, call, started, parts, outputs, None)
 
     def all_to_all(
@@ -53,7 +53,7 @@ class BackendPath(DataPath):
     ) -> Step:
         parts, sent = self._parts(sizes, outputs, self.scratch(0)), list(map(self.contiguous, inputs))
         tensors = (list(map(self._tensor, spans)) for spans in (parts, sent))
-        started = self.link.start(call, self._model.all_to_all, *tensors, width)
+        started = self._start(call, self._model.all_to_all, *tensors, width)
         return partial(self._complete, call, started, parts, outputs, sent)
 
     def reduce(self, call: CallInfo, spans: list[Span], outputs: list[Span], kernel: Kernel, root: int | None) -> bool:
@@ -61,11 +61,16 @@ class BackendPath(DataPath):
             return False
         out = self.contiguous(outputs, copy=False)
         out[:] = self.contiguous(spans)
-        self.link.start(call, self._model.all_reduce, self._tensor(out).view(kernel.summed_as), "sum")
+        self._start(call, self._model.all_reduce, self._tensor(out).view(kernel.summed_as), "sum")
+        self.link.whole.open_steps -= 1
         kernel.finish_sum(out)
         if len(outputs) > 1:
             unpack(out, outputs)
         return True
+
+    def _start(self, call: CallInfo, primitive: Any, *arguments: Any) -> Any:
+        self.link.whole.open_steps += 1
+        return self.link.block(call, primitive, *arguments)
 
     def _parts(self, sizes: Sequence[int], outputs: Outputs, own: Span) -> list[Span]:
         """One span for each rank's bytes."""
@@ -78,6 +83,7 @@ class BackendPath(DataPath):
     ) -> list[Span]:
         if callable(started):
             self.link.block(call, started)
+        self.link.whole.open_steps -= 1
         for rank, spans in enumerate(outputs or ()):
             if len(spans) > 1 and rank != self.rank:
                 unpack(parts[rank], spans)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from compmodel.transport import algorithms
 from compmodel.transport.backend.path import BackendPath
-from compmodel.transport.health.status import CallInfo
+from compmodel.transport.health.monitor import CallInfo
 from compmodel.wire.frames import Frame
 from compmodel.wire.messages import Message
 
@@ -25,7 +25,7 @@ class FrameRound:
         frame, path = self._frame, self.path
         frame.write(key, payload, path.rank, root, self.longest_wait)
         start = time.monotonic()
-        self._link.start(call, self._link.model.merge_frame, frame.tensor)
+        self._link.block(call, self._link.model.merge_frame, frame.tensor)
         self.waited += time.monotonic() - start
         agreed, overflowed, self.longest_wait = frame.verdict()
         if not agreed:
@@ -40,6 +40,11 @@ class FrameRound:
             packed = algorithms.all_gather_payloads(path, call, _LENGTH.pack(len(payload)), [_LENGTH.size] * path.size)
             lengths = [_LENGTH.unpack(length)[0] for length in packed]
         return algorithms.all_gather_payloads(path, call, payload, lengths)
+
+    @staticmethod
+    def capacity_among(size: int, root: int | None) -> int:
+        """As `capacity`, for a round of `size` ranks."""
+        return Frame(size).capacity(root)
 
     def capacity(self, root: int | None) -> int:
         return self._frame.capacity(root)

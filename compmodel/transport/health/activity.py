@@ -3,12 +3,14 @@
 import sys
 import threading
 from types import CodeType
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from compmodel.errors import DeadlockError
 from compmodel.reporting import name_frame, users_frame
 
 LABEL_BYTES = 160
+FOREIGN = -1
+"""In place of a number: the collective is one of torch's own."""
 # Code that is generated at run time could add lines without end.
 _MOST_LINES = 4096
 _THREADING = vars(threading)
@@ -63,8 +65,10 @@ class Activity:
 
     def __init__(self) -> None:
         self.lines: dict[tuple[int | str, int, str], Line] = {}
-        self.waiting: dict[Waiting, int] = {}
-        """The calls in progress, each with its thread."""
+        self.waiting: dict[Waiting, int | None] = {}
+        """The calls in progress, each with its thread, or `None` if its future is awaited with a timeout."""
+        self.futures: dict[Any, Waiting | None] = {}
+        """Those of the async calls that have not ended, each with its call if that is known."""
         self.delay = 0.0
         """The seconds for which this rank has kept others waiting."""
         self.last_call = memoryview(bytearray(LABEL_BYTES))

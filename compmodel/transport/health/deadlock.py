@@ -1,31 +1,33 @@
 """Finds the ranks that wait only for each other. Whatever is in doubt counts as able to go on."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from compmodel.reporting import name_ranks, rank_table
-from compmodel.transport.health.activity import WaitReport
+from compmodel.transport.health.activity import FOREIGN, WaitReport
 from compmodel.transport.health.reports import RankReport
 
 # A call whose own timeout is this near is left to it: the program may be polling.
-_SOON_SECONDS = 15.0
+SOON_SECONDS = 15.0
 _TOGETHER_SECONDS = 2.0
 
 Reports = Mapping[int, RankReport]
 
 
-def find_stuck(reports: Reports, size: int, despite_threads: bool) -> set[int]:
-    """The ranks that no other rank can release. With `despite_threads`, unless another thread of theirs does."""
+def find_stuck(reports: Reports, everyone: Sequence[int], despite_doubt: bool) -> set[int]:
+    """The ranks that no other rank can release. With `despite_doubt`, unless something else of theirs does."""
     stuck = {
         rank
         for rank, report in reports.items()
         if report.waits
         and report.is_blocked
-        and (despite_threads or not report.has_free_thread)
-        and all(_seconds_left(wait) > _SOON_SECONDS for wait in report.waits)
+        and (despite_doubt or not report.is_in_doubt)
+        and all(_seconds_left(wait) > SOON_SECONDS for wait in report.waits)
     }
     while True:
         cache: dict[tuple[str, int], list[int]] = {}
-        freed = {r for r in stuck if not all(_blockers(r, w, reports, size, stuck, cache) for w in reports[r].waits)}
+        freed = {
+            r for r in stuck if not all(_blockers(r, w, reports, everyone, stuck, cache) for w in reports[r].waits)
+        }
         if not freed:
             return stuck
         stuck -= freed
@@ -50,13 +52,13 @@ def choose_victims(reports: Reports, stuck: Collection[int]) -> dict[int, list[f
     return {rank: waits for rank, waits in chosen.items() if waits}
 
 
-def explain(reports: Reports, size: int, stuck: Collection[int]) -> str:
+def explain(reports: Reports, everyone: Sequence[int], stuck: Collection[int]) -> str:
     """Each rank's call and line, and whom it waits for."""
     rows: dict[int, tuple[str, ...]] = {}
     cache: dict[tuple[str, int], list[int]] = {}
     for rank in sorted(stuck):
         waits = reports[rank].waits
-        blockers = {other for wait in waits for other in _blockers(rank, wait, reports, size, stuck, cache)}
+        blockers = {other for wait in waits for other in _blockers(rank, wait, reports, everyone, stuck, cache)}
         texts, sites = ", ".join(wait.text for wait in waits), ", ".join(wait.site for wait in waits)
         rows[rank] = texts, sites, f"waits for {name_ranks(blockers)}"
     return f"{name_ranks(stuck)} wait for each other\n{rank_table(rows)}"
@@ -70,12 +72,14 @@ def _blockers(
     rank: int,
     wait: WaitReport,
     reports: Reports,
-    size: int,
+    everyone: Sequence[int],
     stuck: Collection[int],
     cache: dict[tuple[str, int], list[int]],
 ) -> list[int]:
     """The stuck ranks because of which a wait cannot end. There are none if it can."""
-    ranks = range(size) if wait.ranks is None else wait.ranks
+    ranks = everyone if wait.ranks is None else wait.ranks
+    if wait.number == FOREIGN:
+        return [r for r in ranks if r in stuck and all(other.number != FOREIGN for other in reports[r].waits)]
     if wait.number:
         if (key := (wait.channel, wait.number)) not in cache:
             cache[key] = [r for r in ranks if r in stuck and reports[r].issued.get(wait.channel, key[1]) < wait.number]

@@ -1,149 +1,172 @@
-"""The peer monitor: it decides when a wait must end, and names the ranks that are the cause."""
+"""The peer monitor: it decides when a wait on a group must end, and names the ranks that are the cause."""
 
 import collections
+import math
 import time
-from collections.abc import Mapping, Sequence
-
-import psutil
+from collections.abc import Callable, Collection, Sequence
+from typing import Protocol
 
 from compmodel.errors import CollectiveTimeout, DeadlockError, Error, PeerError, RanksError
 from compmodel.reporting import name_ranks
+from compmodel.transport import interrupts
+from compmodel.transport.channel.base import FIRST_GROUP, neighbours
 from compmodel.transport.health.activity import Line
-from compmodel.transport.health.reporter import Reporter
-from compmodel.transport.health.status import Link, RankStatus, State
-from compmodel.transport.procfs import is_alive
-from compmodel.waiting import Deadline, wait
+from compmodel.transport.health.membership import Departure, Membership, State
+from compmodel.transport.health.reporter import ANSWER_SECONDS, Reporter
+from compmodel.waiting import Deadline
 from compmodel.wire.garbage import end_pause
 
-# A rank may exit just after its last call, while another is still completing that call.
-_DEATH_GRACE_SECONDS = 0.5
-# Looking at the processes is most of what a waiting rank costs.
-_LOOK_SECONDS = 0.25
+# A rank may go just after its last call or message, while another is still completing that.
+GRACE_SECONDS = 0.5
 _RECENT_CALLS = 512
-# The first member often takes the store with it, so it gives the others this long to leave their last words.
-_PARTING_SECONDS = 1.0
+_REASON_START, _REASON_END = 500, 2000
+# Only so many of a group's first ranks ask the others who is late. The rest wait to be told.
+_ASKERS = 8
+_ERRORS: dict[int, type[RanksError]] = {State.TIMED_OUT: CollectiveTimeout, State.DEADLOCKED: DeadlockError}
 
-_ERRORS: dict[State, type[RanksError]] = {State.TIMED_OUT: CollectiveTimeout, State.DEADLOCKED: DeadlockError}
 
-Statuses = Mapping[int, RankStatus]
+class CallInfo(Protocol):
+    """What a transport knows of the call that it serves."""
+
+    timeout: float
+    line: Line
 
 
 class PeerMonitor:
-    """Watches a group's members over all its links. Peers are positions in the group; errors give global ranks."""
+    """One rank's side of group `number` of a job. `rank` is its position in the group; errors give global ranks."""
 
-    def __init__(self, ranks: Sequence[int], rank: int, reporter: Reporter) -> None:
-        self.ranks, self.rank, self.reporter = ranks, rank, reporter
+    def __init__(
+        self, membership: Membership, reporter: Reporter, ranks: Sequence[int], rank: int, number: int
+    ) -> None:
+        self.membership, self.reporter, self.ranks, self.rank, self.number = membership, reporter, ranks, rank, number
         self.peers = [peer for peer in range(len(ranks)) if peer != rank]
-        self.links: list[Link] = []
+        self.places = [membership.positions[member] for member in ranks]
+        self.left: dict[int, Departure] = {}
+        """By position in the job."""
         self.failure: BaseException | None = None
         """Why this rank has left the group, once it has."""
+        self.call_number = 0
+        """Of the collective in progress, or else of the last one."""
         self.history: collections.deque[Line] = collections.deque(maxlen=_RECENT_CALLS)
         """The group's recent calls, the current one last."""
-        self._processes: dict[int, psutil.Process] = {}
-        self._looked_at, self._last_word = 0.0, ""
-        self._dead_since: dict[int, float] = {}
+        self.interrupt: Callable[[], object] = lambda: None
+        """Ends a wait that cannot see the failure by itself."""
+        self._neighbours = {self.places[peer] for peer in neighbours(rank, len(ranks))}
+        membership.groups[number] = self
+        if membership.channel:
+            membership.channel.group_lanes.add(FIRST_GROUP + number)
+
+    @property
+    def name(self) -> str:
+        """The same on all members, and on no other group."""
+        return f"{self.membership.name}/{self.number}"
+
+    def follow(self) -> None:
+        """Before the group's first call: make the links along which its news passes."""
+        self.membership.follow(self._neighbours)
 
     def abandon(self, error: BaseException) -> None:
         """Give up for good, and tell the peers why. A wait on another thread ends with `error`."""
-        if self.failure is None:
-            self.failure = error
-            state = next((state for state, kind in _ERRORS.items() if type(error) is kind), State.GAVE_UP)
-            cause = str(error) if isinstance(error, Error) else f"{type(error).__name__} in the middle of a call"
-            blamed = error.ranks if isinstance(error, RanksError) else ()
-            for link in self.links:
-                link.post(RankStatus(link.step - 1, state, f"gave up: {cause}", blamed))
-        for link in self.links:
-            link.interrupt()
+        state = next((state for state, kind in _ERRORS.items() if type(error) is kind), State.GAVE_UP)
+        cause = str(error) if isinstance(error, Error) else f"{type(error).__name__} in the middle of a call"
+        blamed = error.ranks if isinstance(error, RanksError) else ()
+        self._leave(error, Departure(state, self.call_number - 1, _shortened(f"gave up: {cause}"), blamed))
+        self.interrupt()
 
     def close(self, traceback: str | None = None) -> None:
         """Leave the group without waiting, with the `traceback` that ends this rank, if one does."""
-        if self.failure is None:
-            self.failure = PeerError("this rank has finalized")
-            ending = (State.RAISED, f"raised:\n{traceback}") if traceback else (State.FINISHED, self._last_word)
-            for link in self.links:
-                link.post(RankStatus(link.step, *ending))
-        while self.links:
-            self.links.pop().close()
+        state, reason = (State.RAISED, _shortened(f"raised:\n{traceback}")) if traceback else (State.FINISHED, "")
+        self._leave(ended := PeerError("this rank has finalized"), Departure(state, self.call_number, reason))
+        self.failure = ended  # An earlier one's traceback holds its call's value.
+        self.membership.groups.pop(self.number, None)
 
-    def part(self, word: str) -> dict[int, str]:
-        """Tell the peers that this rank has finished, with a last `word`. Returns theirs so far, by global rank."""
-        words: dict[int, str] = {}
-
-        def have_all_spoken() -> bool:
-            found = [link.statuses(is_urgent=True) for link in self.links]
-            left = {p: s for statuses in found for p, s in (statuses or {}).items() if s.state != State.WAITING}
-            words.update({self.ranks[p]: s.reason for p, s in left.items() if s.state == State.FINISHED and s.reason})
-            return set(left).issuperset(self.peers) or all(statuses is None for statuses in found)
-
-        if self.failure is None:
-            self._last_word, deadline = word, Deadline(_PARTING_SECONDS)
-            for link in self.links:
-                link.post(RankStatus(link.step, State.FINISHED, word))
-            wait(lambda: have_all_spoken() or self.rank or deadline.has_passed(), pause=0.005)
-        return words
-
-    def watch(self, peer: int, pid: int) -> None:
-        """Follow a peer that is a process on this host."""
-        try:
-            self._processes[peer] = psutil.Process(pid)
-        except psutil.NoSuchProcess:
-            self._dead_since[peer] = time.monotonic()
-
-    def dead(self, grace: float = _DEATH_GRACE_SECONDS) -> list[int]:
-        """The peers that have been seen gone for `grace` seconds."""
-        now = time.monotonic()
-        if now - self._looked_at >= min(grace, _LOOK_SECONDS):
-            self._looked_at = now
-            for peer, process in self._processes.items():
-                if not is_alive(process):
-                    self._dead_since.setdefault(peer, now)
-        return [peer for peer, since in self._dead_since.copy().items() if now - since >= grace]
-
-    def check(self, link: Link, deadline: Deadline, site: str) -> Error | None:
-        """The error that should end a wait now, if any. A long one is logged with the user's line, `site`."""
+    def check(self, call: CallInfo, deadline: Deadline) -> BaseException | None:
+        """The error that should end a wait now, if any. A long wait is logged."""
         end_pause()
-        step, dead, has_passed, should_warn = link.step, self.dead(), deadline.has_passed(), deadline.should_warn()
-        statuses = link.statuses(is_urgent=bool(dead) or has_passed or should_warn)
-        if error := self.diagnose(step, statuses or {}, dead):
+        if error := self.failure or self.diagnose():
             return error
-        if has_passed:
-            late, name = self.late(step, statuses)
-            return CollectiveTimeout(
+        # Each further rank gives those before it the time to ask, and to pass on their verdict.
+        turn = 2 * ANSWER_SECONDS * int(math.log(self.rank + 0.5, _ASKERS)) if self.rank >= _ASKERS else 0
+        if deadline.has_passed() and deadline.waited > deadline.timeout + turn:
+            late, name = self._late(asks=True)
+            return self.diagnose() or CollectiveTimeout(
                 f"{name} did not arrive within {deadline.timeout:g} s. If it is only slow, raise the timeout."
                 + self._whereabouts(late),
                 ranks=late,
             )
-        if should_warn:
-            late, name = self.late(step, statuses)
-            deadline.warn(self.ranks[self.rank], site, name, lambda: self._whereabouts(late))
+        if deadline.should_warn():
+            late, name = self._late(asks=not turn)
+            deadline.warn(self.ranks[self.rank], call.line.site, name, str if turn else lambda: self._whereabouts(late))
         return None
 
-    def diagnose(self, step: int, statuses: Statuses, dead: Sequence[int]) -> Error | None:
-        """Why `step` can never complete, if it cannot. A death comes first, as it may be what made others leave."""
-        left = {peer: s for peer, s in statuses.items() if s.state != State.WAITING and peer != self.rank}
-        if died := [self.ranks[peer] for peer in dead if peer not in left]:
-            return PeerError(f"{name_ranks(died)} died, or has exited. Its own output may say why.", ranks=died)
-        missing = {self.ranks[peer]: status for peer, status in left.items() if status.step < step}
-        if finished := [rank for rank, status in missing.items() if status.state == State.FINISHED]:
-            return PeerError(
-                f"{name_ranks(finished)} had already finished. Every rank must make the same number of calls. "
-                "Does one have fewer batches?",
-                ranks=finished,
-            )
-        for rank, status in sorted(missing.items(), key=lambda item: item[1].state):
-            kind = _ERRORS.get(State(status.state), PeerError)
-            return kind(f"rank {rank} {status.reason}", ranks=status.blamed or [rank])
-        return None
+    def diagnose(self, suspects: Collection[int] = (), grace: float = GRACE_SECONDS) -> Error | None:
+        """Why the collective in progress can never complete, if it cannot. `suspects` are positions in the job."""
+        gone = {peer: how for peer, how in self.left.copy().items() if how.completed < self.call_number}
+        lost = {peer: Departure(State.EXITED) for peer in suspects} | self.membership.lost
+        # A peer that has exited may have done its part. If it were a neighbour, it would have said so.
+        blamable, since = (
+            {*(self._neighbours if self.call_number else ()), *suspects},
+            time.monotonic() - (0 if gone else grace),
+        )
+        for peer, how in lost.items():
+            is_due = how.heard_at <= since and (how.state != State.EXITED or peer in blamable)
+            if is_due and peer not in self.left and peer in self.places:
+                gone[peer] = how
+        return self.explain(gone) if gone else None
 
-    def late(self, step: int, statuses: Statuses | None) -> tuple[list[int], str]:
-        """The global ranks that have not reached `step`, and their name. If the statuses do not tell, all the peers."""
-        known = statuses or {}
-        late = [p for p in self.peers if p not in known or (known[p].step < step and known[p].state == State.WAITING)]
-        is_certain = (statuses is not None and late) or len(self.peers) == 1
-        ranks = [self.ranks[peer] for peer in late or self.peers]
-        return ranks, name_ranks(ranks) if is_certain else f"one of {name_ranks(ranks)}"
+    def departure(self, peer: int) -> Departure | None:
+        """How a peer has gone, once its last packets have had the time to arrive."""
+        how = self.left.get(peer) or self.membership.lost.get(peer)
+        return how if how and time.monotonic() - how.heard_at >= GRACE_SECONDS else None
+
+    def explain(self, gone: dict[int, Departure]) -> RanksError:
+        """The error for the likeliest cause among the peers that have gone."""
+        first, how = min(gone.items(), key=lambda item: item[1].state)
+        ranks = [self.membership.ranks[peer] for peer, other in gone.items() if other.state == how.state]
+        match how.state:
+            case State.DIED | State.EXITED:
+                text = "died, or has exited. Its own output may say why."
+            case State.SILENT:
+                text = f"went silent. Its host, {self.membership.hosts[first]!r}, is down or cannot be reached."
+            case State.FINISHED:
+                text = (
+                    "had already finished. Every rank must make the same number of calls. Does one have fewer batches?"
+                )
+            case state:
+                return _ERRORS.get(state, PeerError)(f"rank {ranks[0]} {how.reason}", ranks=how.blamed or ranks[:1])
+        return PeerError(f"{name_ranks(ranks)} {text}", ranks=ranks)
+
+    def name_any(self) -> tuple[list[int], str]:
+        """All the other ranks, and their name, where it is not known which is the cause."""
+        ranks = [self.ranks[peer] for peer in self.peers]
+        return ranks, name_ranks(ranks) if len(ranks) == 1 else f"one of {name_ranks(ranks)}"
+
+    def _leave(self, error: BaseException, departure: Departure) -> None:
+        with interrupts.held():
+            if self.failure is None:
+                self.failure = error
+                self.membership.leave(self.number, departure)
+            if channel := self.membership.channel:
+                channel.close_lane(FIRST_GROUP + self.number)
+
+    def _late(self, asks: bool) -> tuple[list[int], str]:
+        """The global ranks that have not reached the call, and their name. One that cannot answer is among them."""
+        ranks, name = self.name_any()
+        if asks and len(ranks) > 1 and self.membership.channel:
+            present = [rank for rank in ranks if not self.departure(self.membership.positions[rank])]
+            reports = self.reporter.ask(self.membership, present)
+            number = self.call_number
+            if late := [r for r in present if r not in reports or reports[r].issued.get(self.name, 0) < number]:
+                return late, name_ranks(late)
+        return ranks, name
 
     def _whereabouts(self, late: list[int]) -> str:
         before = self.history[-2] if len(self.history) > 1 else None
         shared = f"{before.name}, which rank {self.ranks[self.rank]} made at {before.site}" if before else ""
-        return self.reporter.whereabouts(late, shared)
+        return self.reporter.whereabouts(self.membership, late, shared)
+
+
+def _shortened(reason: str) -> str:
+    """A long reason loses its middle, since a traceback says most at its end."""
+    start, rest = reason[:_REASON_START], reason[_REASON_START:]
+    return start + (rest if len(rest) <= _REASON_END else f"\n...\n{rest[-_REASON_END:]}")

@@ -1,7 +1,7 @@
 """A rank's status page: a file in memory through which the processes of its user, on its host, can reach it.
 
 It opens with a heartbeat, the rank's last call and its identity, which can be read while the rank is stopped.
-The rest is its inbox, to which others append lines of JSON.
+The rest is its inbox, to which `compmodel status` appends its question, and the rank its answer, as lines of JSON.
 """
 
 import contextlib

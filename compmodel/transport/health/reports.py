@@ -36,8 +36,8 @@ class RankReport:
     """For each peer, the acknowledgements that it has sent and received."""
     is_blocked: bool = False
     """Whether its main thread waits, and no message is on the move."""
-    has_free_thread: bool = False
-    """Whether another thread, or a future's callback, could still make a call."""
+    is_in_doubt: bool = False
+    """Whether another thread, a future's callback or a signal handler could still make a call."""
 
     def __post_init__(self) -> None:
         self.waits = [WaitReport(*wait) for wait in self.waits]  # JSON has made them lists.

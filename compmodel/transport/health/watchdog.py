@@ -1,98 +1,88 @@
-"""The process's one monitor thread. It checks the waits inside backends, which cannot check themselves.
+"""The process's one standing thread. It serves the control channels while no call does, and keeps the time.
 
-Handing each wait to another thread would double the latency, so the caller waits and this thread watches.
+Nothing that runs on it may wait for another rank.
 """
 
 import contextlib
 import logging
+import multiprocessing.connection
 import os
-import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from compmodel import limits
+from compmodel.waiting import pool
 
-Poll = Callable[[bool], None]
-"""Called at every tick, with whether Ctrl-C has just been pressed."""
+Poll = Callable[[], Iterable[int] | None]
+"""Called ten times a second, and whenever one of the descriptors that any poll last returned is readable."""
 
 
 class _Watchdog:
     def __init__(self) -> None:
         self.polls: list[Poll] = []
-        self._writer, self._reader = socket.socketpair()
-        self._writer.setblocking(False)
-        self._reader.settimeout(limits.CHECK_SECONDS)  # `select` would refuse a descriptor past 1023.
-        self._stopped = False
-        # Python's handler cannot run while the main thread is inside a backend. The wakeup descriptor still hears.
-        self._hears_signals = False
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
-            self._hears_signals = previous == -1
-            if previous != -1:
-                signal.set_wakeup_fd(previous)
-        self._thread = threading.Thread(target=self._run, name="compmodel-watchdog", daemon=True)
-        self._thread.start()
+        self.writer, self.reader = socket.socketpair()
+        self.writer.setblocking(False)
+        self.thread = threading.Thread(target=self._run, name="compmodel-watchdog", daemon=True)
 
     def _run(self) -> None:
-        while not self._stopped:
-            try:
-                signals = self._reader.recv(4096)
-            except TimeoutError:
-                signals = b""
-            ctrl_c = signal.SIGINT in signals and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-            for poll in list(self.polls):
-                try:
-                    poll(ctrl_c)
-                except Exception:  # Without this thread, no wait inside a backend would time out.
-                    logging.getLogger("compmodel").exception("compmodel: a check of the watchdog has failed")
+        with self.reader, self.writer:
+            while polls := self.polls.copy():
+                descriptors: set[int] = set()
+                while polls:
+                    try:
+                        descriptors.update(polls.pop(0)() or ())
+                    except Exception:  # Without this thread, no loss would be heard of.
+                        logging.getLogger("compmodel").exception("compmodel: a check of the watchdog has failed")
+                if self.reader in multiprocessing.connection.wait([self.reader, *descriptors], limits.CHECK_SECONDS):
+                    self.reader.recv(1 << 16)
 
-    def can_stop(self) -> bool:
-        """Only the main thread can take the wakeup descriptor back."""
-        return not self._hears_signals or threading.current_thread() is threading.main_thread()
-
-    def stop(self) -> None:
-        self._stopped = True
-        with contextlib.suppress(BlockingIOError):
-            self._writer.send(b"\0")
-        self._thread.join()
-        self.release()
-
-    def release(self) -> None:
-        if self._hears_signals and (current := signal.set_wakeup_fd(-1)) != self._writer.fileno():
-            signal.set_wakeup_fd(current)
-        self._writer.close()
-        self._reader.close()
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self.writer.send(b"\0")
 
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _running: _Watchdog | None = None
 
 
 def watch(poll: Poll) -> None:
-    """Call `poll` at every tick from now on."""
+    """Call `poll` from now on."""
     global _running
     with _lock:
         _running = _running or _Watchdog()
         _running.polls.append(poll)
+        _running.wake() if _running.thread.ident else _running.thread.start()
 
 
 def unwatch(poll: Poll) -> None:
-    """Stop calling `poll`. The thread ends with the last one."""
+    """Stop calling `poll`. With the last one the thread ends, and so do the pool's idle ones."""
     global _running
     with _lock:
-        if _running and poll in _running.polls:
-            _running.polls.remove(poll)
-            if not _running.polls and _running.can_stop():
-                _running.stop()
-                _running = None
+        if not (ending := _running) or poll not in ending.polls:
+            return
+        ending.polls.remove(poll)
+        if ending.polls:
+            return
+        _running = None
+    ending.wake()
+    if threading.current_thread() is not ending.thread:
+        ending.thread.join()
+    pool.rest()
+
+
+def wake() -> None:
+    """Have the polls called now."""
+    if running := _running:
+        running.wake()
 
 
 def _forget_in_child() -> None:
     global _lock, _running
     if _running:
-        _running.release()
-    _lock, _running = threading.Lock(), None
+        _running.writer.close()
+        _running.reader.close()
+    _lock, _running = threading.RLock(), None
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,81 +2,52 @@
 
 Whichever thread waits also handles the packets that arrive, so a small message passes no other thread. The receiver
 decides whether an eager message has been taken, and the sender whether any other has been sent whole. So a message is
-either delivered once, or its `send` raises.
+either delivered once, or its `send` raises. On the main thread, `interrupts.hold` must come before any call here.
 """
 
+import bisect
 import collections
 import itertools
-import struct
+import operator
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from compmodel import limits
-from compmodel.errors import PeerError, UsageError
+from compmodel.errors import NotSupportedError, PeerError
+from compmodel.transport.channel.base import PACKETS, Channel
 from compmodel.transport.health import watchdog
 from compmodel.transport.health.monitor import PeerMonitor
 from compmodel.transport.health.reports import RankReport
-from compmodel.transport.messages.packets import ACK, CANCEL, CHUNK, CLOSED, HEADER, NO_KEY, NO_SLOT, OFFER, Connection
+from compmodel.transport.messages.packets import (
+    ACK,
+    CANCEL,
+    CHUNK,
+    CLOSED,
+    HEADER,
+    NO_KEY,
+    NO_SLOT,
+    OFFER,
+    Connection,
+    Offer,
+    Request,
+)
 from compmodel.transport.messages.pipes import Inbox, PipeConnection
-from compmodel.transport.messages.streams import StreamConnection
-from compmodel.transport.messages.wakers import PipeWaker, QueueWaker, Waker
+from compmodel.transport.messages.remote import RemoteConnection
 from compmodel.transport.procfs import Handle
 from compmodel.transport.shm.load import LoadMeter
+from compmodel.transport.waker import Waker
 from compmodel.waiting import Deadline, wait
 
 _pack, _unpack, _HEADER_BYTES = HEADER.pack, HEADER.unpack_from, HEADER.size
-_CLOCK = struct.Struct("<d")
-# How much of one sender's eager messages a receiver may have to hold. A slot counts as this much, however full.
-_EAGER_BYTES, _SLOT_COST, _OFFER_COST = 2 * limits.MIB, 128 * limits.KIB, 256
+ROOM_BYTES = 2 * limits.MIB
+"""How much of one sender's messages a receiver may have to hold."""
+# A slot counts as this much, however full. The others are the receiver's records.
+_SLOT_COST, _EAGER_COST, _OFFER_COST = 128 * limits.KIB, 512, 2 * limits.KIB
 # Reading an empty pipe takes about 0.4 us.
 _SPINS, _BUSY_SPINS = 500, 20
 _FLUSH_SECONDS = 2.0
-_IN_HANDLER = "a signal handler has interrupted another call, and cannot send or receive. Have it set a flag."
-
-
-class Request:
-    """A send or a receive, as the engine sees it."""
-
-    key: bytes
-    """Its group and tag."""
-    connection: Connection | None
-    """`None` for a receive from any rank."""
-    has_news = False
-    """Set whenever anything else here changes. Whoever waits sets it back."""
-    error: Exception | None = None
-    waker: Waker | None = None
-    on_news: Callable[[Any], None] | None = None
-    """Called under the engine's lock."""
-    has_callbacks = False
-
-    # Of a receive.
-    offer: "Offer | None" = None
-    posted: int
-    """Its turn among the receives."""
-
-    # Of a send.
-    number = 0
-    eager_cost = 0
-    is_matched = is_written = is_done = False
-    may_go_direct = False
-    """Whether the receiver can take device tensors by the backend's own `recv`."""
-    slots: list[int]
-    """One for each packet that has not been acknowledged."""
-    if_closed: Exception | None = None
-    """The error that follows from a `CANCEL` that has been sent."""
-
-
-class Offer:
-    """A message that a peer has offered."""
-
-    is_acknowledged = is_cancelled = False
-    receive: Request | None = None
-
-    def __init__(self, connection: Connection, number: int, key: bytes, message: bytes | None, at: float) -> None:
-        self.connection, self.number, self.key, self.message, self.at = connection, number, key, message, at
-        self.chunks: list[memoryview] = []
 
 
 class MessageEngine:
@@ -86,18 +57,27 @@ class MessageEngine:
         self,
         model: Any,
         monitor: PeerMonitor,
-        token: str,
+        channel: Channel | None,
         inbox: Inbox | None,
         piped: Mapping[int, Sequence[Handle]],
         meter: LoadMeter | None,
     ) -> None:
-        self.model, self.monitor, self.token, self.rank = model, monitor, token, monitor.rank
+        self.model, self.membership, self._reporter, self.rank = (
+            model,
+            monitor.membership,
+            monitor.reporter,
+            monitor.rank,
+        )
         self.connections: dict[int, Connection] = {}
         self.failure: Exception | None = None
+        self.returned: collections.deque[Request] = collections.deque()
+        """Receives whose messages never reached the program. Adding to it takes no lock and no call."""
         self._inbox, self._piped, self._meter = inbox, piped, meter
-        self._spins = range(_SPINS if meter and piped else 0)
-        self.lock, self._numbers, self._wakers = threading.RLock(), itertools.count(1), list[Waker]()
-        self._holds_lock = self.lock._is_owned  # type: ignore[attr-defined]
+        self._channel = channel if len(piped) < len(monitor.peers) else None
+        self.reaches_all = bool(self._channel) or len(piped) == len(monitor.peers)
+        self._spins = range(_SPINS if meter else 0)
+        self.lock = self._channel.lock if self._channel else threading.RLock()
+        self._numbers, self._wakers = itertools.count(1), list[Waker]()
         self._eager_limit = 4 * limits.INLINE_BYTES
         self._sends: dict[int, Request] = {}
         self._receives: dict[tuple[bytes, Connection | None], collections.deque[Request]] = {}
@@ -105,10 +85,11 @@ class MessageEngine:
         """Those that no receive has matched yet."""
         self._open_offers: dict[tuple[Connection, int], Offer] = {}
         """Those that the sender may still cancel."""
-        monitor.reporter.sources.add(self)
-        if inbox:
-            self._wakers.append(PipeWaker(inbox))
-            watchdog.watch(self._tick)
+        self._is_used = False
+        if self._channel:
+            self._channel.handlers[PACKETS] = lambda link, packet: self._dispatch(packet, len(packet))
+        self._reporter.sources.add(self)
+        watchdog.watch(self._serve)
 
     def connect(self, peer: int) -> Connection:
         """The connection to a peer, which is made at its first use."""
@@ -116,51 +97,36 @@ class MessageEngine:
             if peer not in self.connections:
                 if self._inbox and peer in self._piped:
                     self.connections[peer] = PipeConnection(peer, self._inbox, self._piped[peer])
+                elif self._channel and not self.failure:
+                    self.connections[peer] = RemoteConnection(self._channel.link(peer))
                 else:
-                    self.connections[peer] = StreamConnection(peer, self.model, self._deliver)
+                    raise self.failure or NotSupportedError(
+                        f"there are no messages to rank {self.membership.ranks[peer]}: {self.membership.why_frames}"
+                    )
             return self.connections[peer]
 
     def offer(self, send: Request, message: bytes | None) -> bool:
         """Start a send. Returns whether its whole `message` has gone with the offer."""
-        connection: Any = send.connection
-        if self.failure or self._holds_lock():
-            raise self.failure or UsageError(_IN_HANDLER)
         with self.lock:
-            number, slot, cost = next(self._numbers), NO_SLOT, 0
-            # A peer that does not read yet could not be told in time that the send has been cancelled.
-            if message and (size := len(message)) <= self._eager_limit and connection.is_heard:
-                room = _EAGER_BYTES - connection.eager_bytes
-                if size <= connection.inline_bytes and size + _OFFER_COST <= room:
-                    connection.post(_pack(OFFER, True, self.rank, number, send.key, size, slot) + message)
-                    cost = size + _OFFER_COST
-                elif room >= _SLOT_COST and size <= connection.chunk_bytes and (reserved := connection.reserve()):
-                    (slot, memory), cost = reserved, _SLOT_COST
-                    memory[:size] = message
-                    connection.post_reserved(_pack(OFFER, True, self.rank, number, send.key, size, slot), memory, size)
-            if not cost:
-                # Such a peer will find several offers at once. Only the senders' clocks can tell which came first.
-                sent_at = b"" if connection.is_heard else _CLOCK.pack(time.time())
-                connection.post(_pack(OFFER, False, self.rank, number, send.key, len(sent_at), slot) + sent_at)
-            # Only now, since the peer is waiting.
+            if self.failure:
+                raise self.failure
+            send.number = number = next(self._numbers)
+            if (held := send.connection.held) and send.key in held:
+                send.is_held, send.held_message, send.slots = True, message, []
+                held[send.key].append(send)
+            else:
+                self._post_offer(send, message)
             self._sends[number] = send
-            send.number, send.slots, send.eager_cost, send.is_written = number, [slot], cost, cost > 0
-            connection.eager_bytes += cost
-            return cost > 0
+            return send.is_eager
 
-    def reserve(self, send: Request, window: int) -> tuple[int, memoryview] | None:
-        """Memory for a chunk, unless `window` are on their way already."""
-        with self.lock:
-            return send.connection.reserve() if len(send.slots) < window and not send.error else None  # type: ignore[union-attr]
-
-    def post_chunk(self, send: Request, slot: int, memory: memoryview, size: int) -> None:
-        """Send reserved memory, or give it back if `size` is 0 or the send has failed."""
-        connection: Any = send.connection
+    def post_chunk(self, send: Request, slot: int, size: int) -> None:
+        """Send a slot, or give it back if `size` is 0 or the send has failed."""
         with self.lock:
             if send.error or not size:
-                connection.release(slot)
+                send.connection.release(slot)
             else:
                 send.slots.append(slot)
-                connection.post_reserved(_pack(CHUNK, False, self.rank, send.number, NO_KEY, size, slot), memory, size)
+                send.connection.post(_pack(CHUNK, False, self.rank, send.number, NO_KEY, size, slot))
 
     def end_chunks(self, send: Request) -> None:
         """The send is done once those so far have been read."""
@@ -172,27 +138,31 @@ class MessageEngine:
     def withdraw(self, request: Request, error: Exception) -> None:
         """End a request with `error`, unless it turns out to have been matched. If data has left, the peer decides."""
         with self.lock:
-            if request.number and (request.eager_cost or len(request.slots) > 1) and not request.is_matched:
+            if request.is_matched or request.is_done or request.offer or request.if_closed:
+                return
+            if request.number and (request.is_eager or len(request.slots) > 1):
                 request.if_closed = error
                 self._post(request.connection, CANCEL, request.number)
-            elif not (request.offer or request.is_matched):
+            else:
                 self.abort(request, error)
 
     def abort(self, request: Request, error: Exception) -> None:
-        """End a request with `error` now. An eager message that a receive has matched goes to the next one."""
+        """End a request with `error` now. A message that a receive has matched, and not begun, goes to the next one."""
         with self.lock:
             if request.error or request.is_done:
                 return
             request.error = error
-            if request.number:
+            if request.is_held:
+                del self._sends[request.number]
+            elif request.number:
                 request.is_written = True
                 if not request.if_closed:
                     self._post(request.connection, CANCEL, request.number)
             elif offer := request.offer:
                 request.offer = offer.receive = None
                 if offer.message or not (offer.is_acknowledged or offer.is_cancelled):
-                    self._on_offer(offer, is_oldest=True)
-                elif self._open_offers.pop((offer.connection, offer.number), None):
+                    self._on_offer(offer, is_again=True)
+                elif self._forget(offer):
                     self._answer(offer, CLOSED)
             elif request in (posted := self._receives.get((request.key, request.connection), ())):
                 self._take(self._receives, (request.key, request.connection), posted, request)
@@ -200,9 +170,11 @@ class MessageEngine:
 
     def post_receive(self, receive: Request) -> None:
         """Start a receive. If it had a message that was then cancelled, it keeps its turn."""
-        if self.failure or self._holds_lock():
-            raise self.failure or UsageError(_IN_HANDLER)
         with self.lock:
+            if self.failure:
+                raise self.failure
+            if self.returned:
+                self.take_back()
             is_again, receive.offer = receive.offer is not None, None
             if receive.error:
                 return
@@ -224,31 +196,35 @@ class MessageEngine:
     def take_next(self, receive: Request) -> bytes | None:
         """Before `post_receive`: spin for a packet, and return its message if that is eager and can only be this one's.
 
-        Most receives are such, and this spares them the queues.
+        Most receives on one host are such, and this spares them the queues.
         """
-        connection: Any = receive.connection
-        if not ((inbox := self._inbox) and connection.is_local) or self._holds_lock():
+        connection = receive.connection
+        if not ((inbox := self._inbox) and connection.is_local):
             return None
-        buffer, read = inbox.buffer, inbox.pipe.readinto
+        buffer, read, self._is_used = inbox.buffer, inbox.pipe.readinto, True
         for _ in self._spins:
             with self.lock:
-                if self._offers or self._receives or self.failure:
+                if self._offers or self._receives or self.failure or self.returned:
                     break
-                try:
-                    if end := read(buffer):
-                        kind, flag, peer, number, key, size, slot = _unpack(buffer)
-                        is_whole = kind == OFFER and flag and end == _HEADER_BYTES + size and slot == NO_SLOT
-                        if is_whole and key == receive.key and peer == connection.peer:
-                            connection.post(_pack(ACK, False, self.rank, number, NO_KEY, 0, NO_SLOT))
-                            connection.acks_sent += 1
-                            buffer[0] = 0
-                            return bytes(buffer[_HEADER_BYTES:end])
-                        self._dispatch(buffer, end)
-                        buffer[0] = 0
-                except BaseException as error:
-                    self._check_not_cut_short(buffer, error)
-                    raise
+                if end := read(buffer):
+                    kind, flag, peer, number, key, size, slot = _unpack(buffer)
+                    is_whole = kind == OFFER and flag and end == _HEADER_BYTES + size and slot == NO_SLOT
+                    if is_whole and key == receive.key and peer == connection.peer:
+                        connection.post(_pack(ACK, False, self.rank, number, NO_KEY, 0, NO_SLOT))
+                        connection.acks_sent += 1
+                        receive.taken = connection, number, (message := bytes(buffer[_HEADER_BYTES:end]))
+                        return message
+                    self._dispatch(buffer, end)
         return None
+
+    def take_back(self) -> None:
+        """Offer the `returned` messages again, in their first order."""
+        with self.lock:
+            while self.returned:
+                if taken := (receive := self.returned.popleft()).taken:
+                    receive.taken, offer = None, Offer(taken[0], taken[1], receive.key, taken[2], 0)
+                    offer.is_acknowledged = True
+                    self._on_offer(offer, is_again=True)
 
     def acknowledge(self, offer: Offer, may_go_direct: bool = False) -> bool:
         """Accept a message that is not eager, or say that a chunk has been read. False if it has been cancelled."""
@@ -262,27 +238,31 @@ class MessageEngine:
     def end_offer(self, offer: Offer) -> None:
         """All its chunks have been read."""
         with self.lock:
-            self._open_offers.pop((offer.connection, offer.number), None)
+            self._forget(offer)
 
     def spin(self, request: Request) -> bool:
         """Handle packets for a moment, and say whether `request` has news."""
+        connection = request.offer.connection if request.offer else request.connection
         for _ in self._spins:
             if request.has_news:
                 break
-            self.progress()
+            self.progress(connection)
         return request.has_news
 
-    def sleep(self, request: Request, seconds: float) -> bool:
-        """The same for up to `seconds`, and without using the processor."""
-        if self._spins and self._meter:
+    def sleep(self, request: Request, seconds: float, is_open: bool = True, waited: float = 0.0) -> bool:
+        """The same for up to `seconds`, and without using the processor. With `is_open`, signal handlers may run."""
+        if self._meter:
             self._spins = range(_BUSY_SPINS if self._meter.is_busy() else _SPINS)
         with self.lock:
-            waker = self._wakers.pop() if self._wakers else PipeWaker(self._inbox) if self._inbox else QueueWaker()
+            waker = request.waker = self._wakers.pop() if self._wakers else Waker()
         try:
-            request.waker, end = waker, time.monotonic() + seconds
+            start = time.monotonic()
             self.progress()
-            while not request.has_news and (left := end - time.monotonic()) > 0:
-                waker.sleep(left)
+            while not request.has_news and (slept := time.monotonic() - start) < seconds:
+                longest = self._channel.longest_sleep(waited + slept) if self._channel else seconds
+                with self.lock:
+                    readable, writable = self._readable(), self._inbox.congested_pipes() if self._inbox else ()
+                waker.sleep(min(seconds - slept, longest), readable, writable, is_open)
                 self.progress()
         finally:
             with self.lock:
@@ -290,133 +270,163 @@ class MessageEngine:
                 waker.close() if self.failure else self._wakers.append(waker)
         return request.has_news
 
-    def progress(self) -> None:
-        """Handle the packets in the pipe."""
+    def progress(self, connection: Any = None) -> None:
+        """Handle the packets that have come, or at least those of one `connection`."""
         with self.lock:
-            if inbox := self._inbox:
-                buffer = inbox.buffer
-                try:
-                    if size := inbox.pipe.readinto(buffer):
-                        self._dispatch(buffer, size)
-                        buffer[0] = 0
-                except BaseException as error:
-                    self._check_not_cut_short(buffer, error)
-                    raise
-                if inbox.congested:
-                    for connection in inbox.congested.copy():
-                        connection.flush()
+            self._is_used = True
+            if (channel := self._channel) and not (connection and connection.is_local):
+                channel.is_used = True
+                if connection and connection.link.is_open:
+                    connection.link.pump()
+                    return
+                channel.progress()
+            self._read_pipe()
 
     def drop_group(self, prefix: bytes, error: Exception) -> None:
         """End the requests whose keys start with `prefix`, and turn away such offers."""
         with self.lock:
+            self.take_back()
             matched = [offer.receive for offer in self._open_offers.values() if offer.receive]
             for request in [*self._sends.values(), *itertools.chain(*self._receives.values()), *matched]:
                 if request.key.startswith(prefix):
                     self.abort(request, error)
             for key in [key for key in self._offers if key.startswith(prefix)]:
                 for offer in itertools.chain(*self._offers.pop(key).values()):
-                    self._open_offers.pop((offer.connection, offer.number), None)
-
-    def fail(self, error: Exception) -> None:
-        """End every request, and refuse new ones."""
-        with self.lock:
-            self.failure = self.failure or error
-            self.drop_group(b"", error)
+                    self._forget(offer)
 
     def flush(self) -> None:
-        """Give the answers that peers are waiting for a moment to leave."""
+        """Give the answers that peers on this host are waiting for a moment to leave."""
         deadline = Deadline(_FLUSH_SECONDS)
+        wait(lambda: self.progress() or not (self._inbox and self._inbox.congested) or deadline.has_passed())  # type: ignore[func-returns-value]
 
-        def is_flushed() -> bool:
-            self.progress()
-            streams = [each for each in self.connections.copy().values() if isinstance(each, StreamConnection)]
-            return not (self._inbox and self._inbox.congested) and all(stream.is_flushed() for stream in streams)
-
-        wait(lambda: is_flushed() or deadline.has_passed())
-
-    def close(self, close_model: Callable[[], None]) -> None:
-        """Release everything. The threads that read from the model end when it is closed."""
-        watchdog.unwatch(self._tick)
-        self.monitor.reporter.sources.discard(self)
+    def close(self) -> None:
+        """End every request, refuse new ones, and release everything."""
+        watchdog.unwatch(self._serve)
+        self._reporter.sources.discard(self)
         with self.lock:
-            self.fail(PeerError("this rank has finalized"))
-            connections, inbox, self._inbox = list(self.connections.values()), self._inbox, None
-            for connection in connections:
+            self.failure = PeerError("this rank has finalized")
+            self.drop_group(b"", self.failure)
+            inbox, channel, self._inbox, self._channel = self._inbox, self._channel, None, None
+            for connection in self.connections.values():
                 connection.close()
             if inbox:
                 inbox.close()
+            if channel:
+                channel.handlers.pop(PACKETS, None)
             while self._wakers:
                 self._wakers.pop().close()
             self._sends.clear()
-        close_model()
-        deadline = Deadline(_FLUSH_SECONDS / 4)
-        for thread in (t for each in connections if isinstance(each, StreamConnection) for t in each.threads):
-            thread.join(max(deadline.timeout - deadline.waited, 0))
+        if channel and channel is not self.membership.channel:
+            channel.close()
 
     def channel(self, key: bytes) -> str:
         """A name for a group and tag that other jobs in the process do not have."""
-        return self.token + key.hex()
+        return self.membership.name + key.hex()
 
     def add_to(self, report: RankReport) -> None:
         """What a search for deadlocks must know of this rank's messages."""
-        ranks = self.monitor.ranks
+        ranks = self.membership.ranks
         with self.lock:
+            self.take_back()
             sends = [send for send in self._sends.values() if not send.error]
-            for name, requests in (("send", sends), ("recv", itertools.chain(*self._receives.values()))):
-                for request in requests:
-                    peer = request.connection and ranks[request.connection.peer]
-                    report.pending.append(f"{name} {self.channel(request.key)} {peer}")
-                    report.has_free_thread |= request.has_callbacks
+            for name, addresses in (
+                ("send", {(send.key, send.connection) for send in sends}),
+                ("recv", self._receives),
+            ):
+                report.pending += sorted(f"{name} {self.channel(key)} {to and ranks[to.peer]}" for key, to in addresses)
             if any(send.is_matched for send in sends) or any(offer.receive for offer in self._open_offers.values()):
                 report.is_blocked = False
             for peer, connection in self.connections.items():
                 sent, received = report.acks.get(str(ranks[peer]), (0, 0))
                 report.acks[str(ranks[peer])] = [sent + connection.acks_sent, received + connection.acks_received]
 
-    def _check_not_cut_short(self, buffer: bytearray, error: BaseException) -> None:
-        """A signal handler has raised. If that was while packets were being handled, some are lost."""
-        if buffer[0]:
-            self.fail(PeerError(f"a message was cut short by {error!r}. No more can be sent or received."))
-
-    def _tick(self, ctrl_c: bool) -> None:
-        """A rank that is busy elsewhere must still empty its pipe, and answer a `CANCEL`."""
-        self.progress()
-
-    def _deliver(self, connection: Connection, packets: memoryview) -> None:
+    def _serve(self) -> Iterable[int]:
+        """On the watchdog. A rank that is busy elsewhere must still empty its pipe, and answer a `CANCEL`."""
+        was_used, self._is_used = self._is_used, False
+        if (channel := self._channel) and channel is not self.membership.channel:
+            channel.serve()
         with self.lock:
-            connection.is_heard = True  # Under the lock, so that whoever sees this then finds the packets handled.
-            if not self.failure:
-                self._dispatch(packets, len(packets))
+            self.take_back()
+            # A sender that keeps the pipe full would take the interpreter from the program.
+            return () if self._read_pipe() or was_used or not self._inbox else [self._inbox.pipe.fileno()]
+
+    def _readable(self) -> list[int]:
+        return [
+            *(self._channel.descriptors if self._channel else ()),
+            *([self._inbox.pipe.fileno()] if self._inbox else ()),
+        ]
+
+    def _read_pipe(self) -> bool:
+        if not (inbox := self._inbox):
+            return False
+        if size := inbox.pipe.readinto(inbox.buffer):
+            self._dispatch(inbox.buffer, size)
+        if inbox.congested:
+            for connection in inbox.congested.copy():
+                connection.flush()
+        return bool(size)
+
+    def _post_offer(self, send: Request, message: bytes | None) -> None:
+        connection, slot, cost = send.connection, NO_SLOT, 0
+        room = ROOM_BYTES - connection.cost
+        if message and (size := len(message)) <= self._eager_limit:
+            if size <= connection.inline_bytes and size + _EAGER_COST <= room:
+                connection.post(_pack(OFFER, True, self.rank, send.number, send.key, size, slot) + message)
+                cost = size + _EAGER_COST
+            elif room >= _SLOT_COST and size <= connection.chunk_bytes and (reserved := connection.reserve()):
+                slot, cost = reserved[0], _SLOT_COST
+                reserved[1][:size] = message
+                connection.post(_pack(OFFER, True, self.rank, send.number, send.key, size, slot))
+        if cost:
+            send.is_eager = send.is_written = True
+        else:
+            connection.post(_pack(OFFER, False, self.rank, send.number, send.key, 0, slot))
+            cost = _OFFER_COST
+            if room < _SLOT_COST:
+                send.is_gate = True
+                connection.held.setdefault(send.key, collections.deque())
+        send.slots, send.cost = [slot], cost
+        connection.cost += cost
+
+    def _open_gate(self, gate: Request) -> None:
+        """The receiver has taken all that came before the gate, so it has room again."""
+        gate.is_gate, held = False, gate.connection.held[gate.key]
+        while held:
+            if not (send := held.popleft()).error:
+                self._post_offer(send, send.held_message)
+                send.is_held, send.held_message = False, None
+                if send.is_gate:
+                    return
+        del gate.connection.held[gate.key]
 
     def _dispatch(self, data: Any, end: int) -> None:
         start = 0
         while start < end:
             kind, flag, peer, number, key, size, slot = _unpack(data, start)
-            connection = self.connections.get(peer) or self.connect(peer)
+            connection: Any = self.connections.get(peer) or self.connect(peer)
             start += _HEADER_BYTES
             if slot == NO_SLOT:
                 payload = data[start : start + size] if size else b""
                 start += size
-            elif connection.loss:  # The peer has gone, and its slots with it.
+            elif (payload := connection.payload(slot, size)) is None:  # The peer has gone, and its slots with it.
                 continue
-            else:
-                payload = connection.payload(slot, size)
             if kind == ACK:
                 connection.acks_received += 1
                 if send := self._sends.get(number):
                     connection.release(send.slots.pop(0))
                     if not send.is_matched:
                         send.is_matched, send.may_go_direct = True, flag
+                        if send.is_gate:
+                            self._open_gate(send)
                     if send.is_written and not send.slots:
                         self._retire(send)
                     self.tell(send)
             elif kind == OFFER:
-                at = min(time.time(), *_CLOCK.unpack(payload)) if size and not flag else time.time()
-                self._on_offer(Offer(connection, number, key, bytes(payload) if flag else None, at))
+                self._on_offer(Offer(connection, number, key, bytes(payload) if flag else None, next(self._numbers)))
             else:
                 self._on_rare(kind, connection, number, payload)
 
-    def _on_offer(self, offer: Offer, is_oldest: bool = False) -> None:
+    def _on_offer(self, offer: Offer, is_again: bool = False) -> None:
         receives, key, connection = self._receives, offer.key, offer.connection
         posted, from_any = receives.get(address := (key, connection)), receives.get((key, None))
         if from_any and not (posted and posted[0].posted < from_any[0].posted):
@@ -425,7 +435,7 @@ class MessageEngine:
             self._match(self._take(receives, address, posted), offer)
             return
         queued = self._offers.setdefault(key, {}).setdefault(connection, collections.deque())
-        queued.appendleft(offer) if is_oldest else queued.append(offer)
+        bisect.insort(queued, offer, key=operator.attrgetter("number")) if is_again else queued.append(offer)
         if not offer.is_acknowledged:
             self._open_offers[connection, offer.number] = offer
 
@@ -445,7 +455,7 @@ class MessageEngine:
         if kind == CLOSED:
             connection.acks_received += 1
             if send := self._sends.get(number):
-                rank = self.monitor.ranks[connection.peer]
+                rank = self.membership.ranks[connection.peer]
                 send.error = send.error or send.if_closed or PeerError(f"rank {rank} broke off its recv", ranks=[rank])
                 self._retire(send)
                 self.tell(send)
@@ -454,7 +464,7 @@ class MessageEngine:
                 offer.chunks.append(payload)
             else:
                 offer.is_cancelled = True
-                del self._open_offers[connection, number]
+                self._forget(offer)
                 self._answer(offer, CLOSED)
             if offer.receive:
                 self.tell(offer.receive)
@@ -467,19 +477,25 @@ class MessageEngine:
             connection.acks_sent += 1
             self._post(connection, CLOSED, number)
 
+    def _forget(self, offer: Offer) -> bool:
+        """Says whether the offer was still open."""
+        offer.connection.drop_chunks(offer.number)
+        return self._open_offers.pop((offer.connection, offer.number), None) is not None
+
     def _retire(self, send: Request) -> None:
-        connection: Any = send.connection
         del self._sends[send.number]
-        connection.eager_bytes -= send.eager_cost
+        send.connection.cost -= send.cost
         while send.slots:
-            connection.release(send.slots.pop())
+            send.connection.release(send.slots.pop())
         send.is_done = True
+        if send.is_gate:
+            self._open_gate(send)
 
     def _answer(self, offer: Offer, kind: int, flag: bool = False) -> None:
         offer.connection.acks_sent += 1
         offer.connection.post(_pack(kind, flag, self.rank, offer.number, NO_KEY, 0, NO_SLOT))
 
-    def _post(self, connection: Any, kind: int, number: int) -> None:
+    def _post(self, connection: Connection, kind: int, number: int) -> None:
         connection.post(_pack(kind, False, self.rank, number, NO_KEY, 0, NO_SLOT))
 
     @staticmethod
@@ -491,10 +507,10 @@ class MessageEngine:
         return taken
 
     @staticmethod
-    def tell(request: Request) -> None:
+    def tell(request: Any) -> None:
         """Wake whoever waits for a request."""
-        request.has_news = True
+        had_news, request.has_news = request.has_news, True
         if waker := request.waker:
             waker.wake()
-        elif request.on_news:
+        elif request.on_news and not had_news:
             request.on_news(request)

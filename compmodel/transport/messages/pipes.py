@@ -5,6 +5,7 @@ descriptors. Neither it nor the slots take any of /dev/shm.
 """
 
 import collections
+import contextlib
 import mmap
 import os
 import select
@@ -37,6 +38,10 @@ class Inbox:
         self.handles = Handle.of(self.pipe), Handle.of(self._file)
         self.congested: set[PipeConnection] = set()
 
+    def congested_pipes(self) -> list[int]:
+        """The peers' pipes that have been found full."""
+        return [connection.pipe.fileno() for connection in self.congested if connection.pipe]
+
     def close(self) -> None:
         """The mapping goes with its last view."""
         for file in (self.pipe, self._kept_open, self._file):
@@ -48,7 +53,7 @@ class Inbox:
 class PipeConnection(Connection):
     """`handles` are those of the peer's inbox."""
 
-    is_local = is_heard = True
+    is_local = True
 
     def __init__(self, peer: int, inbox: Inbox, handles: Sequence[Handle]) -> None:
         super().__init__(peer)
@@ -56,12 +61,10 @@ class PipeConnection(Connection):
         self.inline_bytes = select.PIPE_BUF - HEADER.size  # Writes up to that size are never interleaved.
         self._inbox, self._backlog = inbox, collections.deque[bytes]()
         self.pipe: IO[bytes] | None = None
-        try:
+        with contextlib.suppress(OSError):  # The peer has gone, which the membership will tell.
             with handles[1].open() as file:
                 self._theirs = memoryview(mmap.mmap(file.fileno(), 0))
             self.pipe = handles[0].open()  # For reading too, so that a write never raises SIGPIPE.
-        except OSError as error:
-            self.loss = str(error)
 
     def post(self, packet: bytes) -> None:
         if self.pipe and (self._backlog or self.pipe.write(packet) is None):
@@ -81,15 +84,16 @@ class PipeConnection(Connection):
         slot = self._inbox.free.pop()
         return slot, self._inbox.slots[slot * self.chunk_bytes :][: self.chunk_bytes]
 
-    def post_reserved(self, header: bytes, memory: memoryview, size: int) -> None:
-        self.post(header)
+    def await_chunks(self, number: int) -> list[memoryview]:
+        return []
 
     def release(self, slot: int) -> None:
         if slot != NO_SLOT and self.pipe:
             self._inbox.free.append(slot)
 
-    def payload(self, slot: int, size: int) -> memoryview:
-        return self._theirs[slot * self.chunk_bytes :][:size]
+    def payload(self, slot: int, size: int) -> memoryview | None:
+        """What the peer has put in one of its slots."""
+        return self._theirs[slot * self.chunk_bytes :][:size] if self.pipe else None
 
     def close(self) -> None:
         if self.pipe:

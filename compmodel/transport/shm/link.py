@@ -14,18 +14,17 @@ from typing import Any, NamedTuple
 
 from compmodel import limits
 from compmodel.transport import algorithms
-from compmodel.transport.health.monitor import PeerMonitor
-from compmodel.transport.health.status import CallInfo, Link, RankStatus
+from compmodel.transport.health.monitor import CallInfo, PeerMonitor
 from compmodel.transport.path import Answerer, DataPath, Outputs, Step, aligned_part
 from compmodel.transport.shm.load import LoadMeter
-from compmodel.transport.shm.segment import SLOT_HEADER_BYTES, STATUS_BYTES, Segment
+from compmodel.transport.shm.segment import SLOT_HEADER_BYTES, Segment
 from compmodel.waiting import Deadline, wait
 from compmodel.wire.buffers.streams import Span, pack, unpack
 from compmodel.wire.messages import Message
 
-# The call's key, the payload's length, the step, whether the rank is busy, and its last wait.
+# The call's key, the payload's length, whether the rank is busy, and its last wait.
 # A small payload follows in the same cache line.
-_HEADER = struct.Struct("<8sQQ?I")
+_HEADER = struct.Struct("<8sQ?3xI")
 _HEADER_BYTES = _HEADER.size
 _write_header, _read_header = _HEADER.pack_into, _HEADER.unpack_from
 _NO_KEY, _WITHDRAWN, _TOO_LONG, _ANSWERING = bytes(8), b"withdraw", b"too long", b"answer.."
@@ -50,28 +49,27 @@ class _Side(NamedTuple):
     """Each rank's slot, and each rank's wide one."""
 
 
-class ShmLink(DataPath, Link):
+class ShmLink(DataPath):
     """Rounds and steps in a segment that all its ranks have mapped. They share its slots, and count as one series.
 
-    `members` are their positions in the monitor's group. If they are only one host of it, the watchdog keeps the time.
+    `members` are their positions in the monitor's group.
     """
 
-    def __init__(self, monitor: PeerMonitor, members: Sequence[int], segment: Segment, has_own_core: bool) -> None:
+    def __init__(self, monitor: PeerMonitor, members: Sequence[int], segment: Segment, meter: LoadMeter | None) -> None:
         self.rank, self.size = members.index(monitor.rank), len(members)
         self._monitor, self.members, self._segment, self._memory = monitor, members, segment, segment.memory
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
         self._capacity = segment.slot_bytes
-        self.meter = LoadMeter() if has_own_core else None
+        self.meter = meter
         """`None` if the ranks must never spin."""
-        self._is_busy = not has_own_core
+        self._is_busy = not meter
         """What this rank says of itself in each round."""
         self._is_wide = False
         """Whether any rank said so in the last round, so that all take long steps."""
-        self._spins = range(_SPINS if has_own_core else 1)
+        self._spins = range(_SPINS if meter else 1)
         self._sides = [self._side(0), self._side(1)]
         self._star_sides = list(map(self._star, self._sides))
         self.step, self.waited, self.longest_wait = 0, 0.0, 0
-        monitor.links.insert(0, self)  # Its status is the quickest to post.
 
     def _side(self, side: int) -> _Side:
         segment, ranks = self._segment, range(self.size)
@@ -93,7 +91,7 @@ class ShmLink(DataPath, Link):
         self.step = step = self.step + 1
         mine, slots, posts, awaited, semaphore, _ = (sides or self._sides)[step & 1]
         memory, capacity, length = self._memory, self._capacity, len(payload)
-        _write_header(memory, mine, key, length, step, is_wide := self._is_busy, self.longest_wait)
+        _write_header(memory, mine, key, length, is_wide := self._is_busy, self.longest_wait)
         if 0 < length <= capacity:
             memory[mine + _HEADER_BYTES : mine + _HEADER_BYTES + length] = payload
         for post in posts:
@@ -106,9 +104,9 @@ class ShmLink(DataPath, Link):
             if slot == mine:
                 payloads.append(payload)
                 continue
-            their_key, length, _, is_busy, their_wait = _read_header(memory, slot)
+            their_key, length, is_busy, their_wait = _read_header(memory, slot)
             if their_key != key:
-                if their_key == _WITHDRAWN:  # So that rank has not come after all, and its status is about to say why.
+                if their_key == _WITHDRAWN:  # So that rank has not come after all, and its letter is about to say why.
                     self._sleep_on(call, semaphore)
                 return None
             if is_busy:
@@ -134,7 +132,7 @@ class ShmLink(DataPath, Link):
             reply, side = _ASK_AGAIN, self._sides[self.step & 1]
             if found and key_here != _TOO_LONG:
                 reply = _HERE + answer if len(answer := answerer(found)) < self._capacity else _FOLLOWS
-            _write_header(self._memory, side.mine, key_here, len(reply), self.step, self._is_wide, self.longest_wait)
+            _write_header(self._memory, side.mine, key_here, len(reply), self._is_wide, self.longest_wait)
             self._memory[side.mine + _HEADER_BYTES : side.mine + _HEADER_BYTES + len(reply)] = reply
             for post in side.posts:
                 post()
@@ -175,7 +173,7 @@ class ShmLink(DataPath, Link):
     def _publish(self, stripes: Sequence[Sequence[Span]], width: int) -> _Side:
         self.step += 1
         side = self._sides[self.step & 1]
-        _write_header(self._memory, side.mine, _NO_KEY, 0, self.step, False, 0)
+        _write_header(self._memory, side.mine, _NO_KEY, 0, False, 0)
         for index, spans in enumerate(stripes):
             pack(spans, side.data[self._is_wide][self.rank], index * width)
         for post in side.posts:
@@ -217,31 +215,12 @@ class ShmLink(DataPath, Link):
         self.waited += time.monotonic() - since
 
     def _keep_waiting(self, call: CallInfo, semaphore: Any, seconds: float, deadline: Deadline) -> None:
-        monitor = self._monitor
-
         def check() -> None:
-            if self.size == len(monitor.ranks):
-                error = monitor.failure or monitor.check(self, deadline, call.line.site)
-            else:
-                error = monitor.failure or monitor.diagnose(self.step, self.statuses(is_urgent=False), [])
-            if error and semaphore._is_zero():
+            if (error := self._monitor.check(call, deadline)) and semaphore._is_zero():
                 raise error
 
         check()
         wait(partial(semaphore.acquire, True, seconds), check, pause=0)
-
-    def post(self, status: RankStatus) -> None:
-        start, data = self._segment.status_at(self.rank), status.pack()[: STATUS_BYTES - 1]
-        self._memory[start : start + len(data)] = data
-
-    def statuses(self, is_urgent: bool) -> dict[int, RankStatus]:
-        statuses = {}
-        for peer in self._peers:
-            start = self._segment.status_at(peer)
-            posted = RankStatus.unpack(self._memory[start : self._memory.find(b"\0", start)])
-            step = max(_read_header(self._memory, side.slots[peer])[2] for side in self._sides)
-            statuses[self.members[peer]] = posted or RankStatus(step)
-        return statuses
 
     def close(self) -> None:
         self._sides.clear()

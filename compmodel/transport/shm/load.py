@@ -1,9 +1,13 @@
 """Tells whether a rank has a core to itself. Spinning and short steps pay only if it does."""
 
 import contextlib
+import functools
 import math
+import operator
 import os
+import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from compmodel.transport import features
@@ -17,7 +21,8 @@ _CALM_WINDOWS = 5
 
 def usable_cores() -> int:
     """The cores that this process may run on, as a mask."""
-    return sum(1 << core for core in os.sched_getaffinity(0))
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.process_cpu_count() or 1)
+    return sum(1 << core for core in cores)
 
 
 def cpu_quota() -> float:
@@ -38,6 +43,11 @@ def _quota_of(folder: Path) -> float:
             allowed, period = map(int, " ".join((folder / name).read_text() for name in names).split())
             return allowed / period if allowed > 0 else math.inf
     return math.inf
+
+
+def has_own_core(cores: Sequence[int], quotas: Sequence[float], processes: int) -> bool:
+    """For the ranks of one host. A spinning one must not take the core, or the interpreter lock, from another."""
+    return min(functools.reduce(operator.or_, cores).bit_count(), *quotas) >= len(cores) == processes
 
 
 class LoadMeter:

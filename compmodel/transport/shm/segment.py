@@ -1,6 +1,6 @@
 """The named objects behind the shared-memory transport: one segment, and two semaphores for each rank.
 
-The segment holds a token, then for each rank a status and two slots. Two wide slots for each rank, which only a busy
+The segment holds a token, then two slots for each rank. Two wide slots for each rank, which only a busy
 host uses, lie in a file in memory that /dev/shm does not bound. Its pages exist once they are written.
 """
 
@@ -16,7 +16,6 @@ from compmodel import limits
 from compmodel.transport import features
 from compmodel.transport.procfs import Handle, memory_file
 
-STATUS_BYTES = 32 * limits.KIB
 SLOT_HEADER_BYTES = 64
 _TOKEN_BYTES = mmap.PAGESIZE
 _FOLDER = "/dev/shm"
@@ -37,7 +36,7 @@ class Segment:
         self._token = token.encode()
         self._name = f"/compmodel-{token[:16]}"
         self._semaphore_names = [f"{self._name}-{index}" for index in range(2 * size)]
-        self._rank_bytes = STATUS_BYTES + 2 * (SLOT_HEADER_BYTES + limits.SLOT_BYTES)
+        self._rank_bytes = 2 * (SLOT_HEADER_BYTES + limits.SLOT_BYTES)
         self._bytes = _TOKEN_BYTES + size * self._rank_bytes
         self.slot_bytes = limits.SLOT_BYTES
         self.semaphores: list[Any] = []
@@ -95,13 +94,9 @@ class Segment:
         vars(self).pop("memory", None)
         self.wide = None
 
-    def status_at(self, rank: int) -> int:
-        """The offset of a rank's status."""
-        return _TOKEN_BYTES + rank * self._rank_bytes
-
     def slot_at(self, rank: int, side: int) -> int:
         """The offset of the header of one of a rank's two slots."""
-        return self.status_at(rank) + STATUS_BYTES + side * (SLOT_HEADER_BYTES + self.slot_bytes)
+        return _TOKEN_BYTES + rank * self._rank_bytes + side * (SLOT_HEADER_BYTES + self.slot_bytes)
 
     def wide_slot(self, rank: int, side: int) -> memoryview:
         """One of a rank's two wide slots."""

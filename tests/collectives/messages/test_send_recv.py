@@ -18,10 +18,7 @@ from support import BACKEND
 import compmodel as cm
 from compmodel.runtime.session import current
 
-pytestmark = [
-    pytest.mark.every_backend,
-    pytest.mark.skipif(BACKEND in ("horovod", "xla"), reason="this backend has no messages"),
-]
+pytestmark = pytest.mark.every_backend
 
 
 def values(rank):
@@ -38,7 +35,7 @@ def is_at_rest():
     time.sleep(0.3)
     held = [engine._sends, engine._receives, engine._offers, engine._open_offers]
     slots = engine._inbox and len(engine._inbox.slots) // engine._inbox.slot_bytes - len(engine._inbox.free)
-    return not (any(held) or slots or any(each.eager_bytes for each in engine.connections.values()))
+    return not (any(held) or slots or any(each.cost or each.held for each in engine.connections.values()))
 
 
 def test_a_ring_of_async_sends(trio):
@@ -53,7 +50,7 @@ def test_a_ring_of_async_sends(trio):
     assert all(trio.run(check))
 
 
-@pytest.mark.parametrize("job", ["2-shm", "2-shm-tiny", "3-backend-tiny"], indirect=True)
+@pytest.mark.parametrize("job", ["2-shm", "2-shm-tiny", "3-direct-tiny"], indirect=True)
 def test_plain_sends_to_async_receives_in_both_directions(job):
     def check():
         if (rank := cm.get_rank()) < 2:

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from forked import forked, join
-from support import BACKEND, run, write_script
+from support import run, write_script
 
 import compmodel as cm
 from compmodel import cli
@@ -39,14 +39,11 @@ def timed_out(folder, seconds=0.5):
 def test_a_timeout_shows_the_late_ranks_stack(pair, tmp_path):
     def check():
         cm.barrier()
-        return read_shard(tmp_path) if cm.get_rank() else (cm.get_nnodes(), cm.get_transport(), timed_out(tmp_path))
+        return read_shard(tmp_path) if cm.get_rank() else timed_out(tmp_path)
 
-    _, transport, text = pair.run(check)[0]
-    if "not all on one host" in transport and BACKEND in ("horovod", "xla"):
-        assert "cannot be reached" in text
-    else:
-        assert re.search(r"rank 1   not in a call for \d+ s.*\n.*last call: barrier at test_late", text)
-        assert re.search(r"in check\n +test_late_ranks.py:\d+ in read_shard", text)
+    text = pair.run(check)[0]
+    assert re.search(r"rank 1   not in a call for \d+ s.*\n.*last call: barrier at test_late", text)
+    assert re.search(r"in check\n +test_late_ranks.py:\d+ in read_shard", text)
 
 
 @pytest.mark.parametrize("pair", ["shm", "ab"], indirect=True)
