@@ -21,6 +21,9 @@ def blocks(text, language):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "errors.md"], ids=lambda page: page.name)
 def test_the_code_on_each_page_runs(page, tmp_path):
+    if re.search(r"\bignite\b", "".join(blocks(page.read_text(), "python"))):
+        pytest.importorskip("ignite", reason="Ignite has no release for this Python")
+
     def run_page(local_rank):
         os.chdir(tmp_path)
         namespace = vars(importlib.import_module("__main__"))

@@ -50,6 +50,8 @@ def rank_main(rank, seed, with_messages, folder):
     os.environ["COMPMODEL_SHM"] = str(int(bool(hosts) or fault == "full"))
     if fault == "full" and rank == culprit:
         mock.patch("os.posix_fallocate", side_effect=OSError(errno.ENOSPC, "No space left on device")).start()
+    if seed // (len(FAULTS) * len(HOSTS)) % 2 != with_messages:
+        os.environ["COMPMODEL_DIRECT"] = "0"
     join(rank, SIZE, folder, hosts, timeout=30)
     cm.initialize(timeout=TIMEOUT if fault == "stop" else 30)
     cm.barrier(timeout=30)
@@ -104,7 +106,7 @@ def test_a_fault_at_a_random_moment(tmp_path, seed, with_messages):
             elif with_messages:
                 assert outcome.startswith(("PeerError", "CollectiveTimeout") if fault == "stop" else "PeerError")
                 assert f"rank {culprit} " in outcome or fault == "stop"
-                assert float(seconds) < 8 + TIMEOUT * (fault == "stop")
+                assert float(seconds) < (TIMEOUT + 6 if fault == "stop" else 2)
             elif fault == "stop":
                 assert outcome.startswith("CollectiveTimeout")
                 assert float(seconds) < TIMEOUT + 3

@@ -141,9 +141,9 @@ class Group:
         self.end(None)
 
     def part(self, word: str) -> dict[int, str]:
-        """Just before `end`: leave up to 2,000 characters for the others, and get those of the members that have left.
+        """Just before `end`: leave a short text for the others, and get those of the members that have left.
 
-        Of the first member and any other, at least one gets the other's word. No rank waits longer than a moment.
+        Of two neighbours at least one gets the other's word, and neighbours connect all. No rank waits for long.
         """
         is_usable = self.comm and not self._failure and os.getpid() == self._pid
         return self.comm.monitor.part(word) if is_usable else {}

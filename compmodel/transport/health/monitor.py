@@ -80,6 +80,15 @@ class PeerMonitor:
         self.failure = ended  # An earlier one's traceback holds its call's value.
         self.membership.groups.pop(self.number, None)
 
+    def part(self, word: str) -> dict[int, str]:
+        """Finish, with a last `word` for the neighbours. Returns the words of those who have finished, by global rank."""
+        self._leave(PeerError("this rank has finalized"), Departure(State.FINISHED, self.call_number, word))
+        # A link keeps its order. So a neighbour that answers has this word by then, or its own has come first.
+        job = self.membership
+        self.reporter.ask(job, [job.ranks[peer] for peer in self._neighbours if peer not in self.left])
+        finished = {peer: how for peer, how in self.left.copy().items() if how.state == State.FINISHED}
+        return {job.ranks[peer]: how.reason for peer, how in finished.items() if how.reason}
+
     def check(self, call: CallInfo, deadline: Deadline) -> BaseException | None:
         """The error that should end a wait now, if any. A long wait is logged."""
         end_pause()
