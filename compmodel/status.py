@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import socket
+from dataclasses import fields
 from typing import Any
 
 from compmodel.transport.health import page
@@ -37,7 +38,7 @@ class _Job:
             self._start += len(data)
             for letter in page.unpack(data):
                 if letter.get("reply") == self._token:
-                    self._reports = [RankReport(**report) for report in letter["reports"]]
+                    self._reports = [_known_part(report) for report in letter["reports"]]
         return bool(self._reports) or not self._inbox
 
     def reports(self) -> list[RankReport]:
@@ -59,6 +60,11 @@ class _Job:
         return self._reports or [
             known.get(rank) or RankReport(rank, "another host", None, _UNREACHABLE) for rank in ranks
         ]
+
+
+def _known_part(report: dict[str, Any]) -> RankReport:
+    """The job may run another release than this command."""
+    return RankReport(**{field.name: report[field.name] for field in fields(RankReport) if field.name in report})
 
 
 def status(as_json: bool) -> int:

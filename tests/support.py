@@ -8,6 +8,7 @@ import sys
 import textwrap
 import types
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -37,6 +38,16 @@ _TINY = {
 
 def shrink_limits():
     vars(limits).update(_TINY)
+
+
+@contextlib.contextmanager
+def counting_steps():
+    """On a rank: yields a function that says how many rounds and steps the job's transport has taken in the block."""
+    transport = cm.runtime.session.joined().world.comm.transport
+    parts = [(transport.round, "agree"), (transport.host, "all_gather"), (transport.host, "all_to_all")]
+    with contextlib.ExitStack() as stack:
+        spies = [stack.enter_context(mock.patch.object(part, name, wraps=getattr(part, name))) for part, name in parts]
+        yield lambda: sum(spy.call_count for spy in spies)
 
 
 def set_direct(setting):

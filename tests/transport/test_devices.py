@@ -90,10 +90,10 @@ def test_the_device_path_with_the_host_as_its_device(job):
             mock.patch.object(path, "link", wraps=path.link) as primitives,
         ):
             use_every_call(torch.device("cpu"))
-            used = {call.args[1].__name__ for call in primitives.start.call_args_list}
+            used = {call.args[1].__name__ for call in primitives.block.call_args_list} - {"<lambda>"}
             primitives.reset_mock()
             cm.all_gather(torch.ones(9), async_op=True).result() if cm.get_rank() else cm.all_gather(torch.ones(9))
-            assert not primitives.start.called
+            assert not primitives.block.called
         return used
 
     assert job.run(check)[0] == {"all_gather", "all_reduce", "all_to_all", "broadcast"}
@@ -212,9 +212,9 @@ def test_each_rank_gets_the_device_that_it_has_selected(pair, kind, before, chos
 
 def test_running_out_of_memory_is_not_blamed_on_a_peer(rank_pools):
     def check():
-        failing = mock.patch.object(GlooModel, "merge_frame", side_effect=torch.OutOfMemoryError("no room"))
+        failing = mock.patch.object(GlooModel, "broadcast", side_effect=torch.OutOfMemoryError("no room"))
         with failing, pytest.raises(torch.OutOfMemoryError, match="no room"):
-            cm.barrier()
+            cm.broadcast(torch.ones(3_000_000))
 
     ranks = rank_pools(2, "gloo")
     ranks.restart(shared_memory=False)

@@ -17,6 +17,7 @@ import pytest
 import torch
 from catalogue import KINDS, Batch
 from exact import assert_exact
+from support import counting_steps
 
 import compmodel as cm
 from compmodel.wire.copies import snapshot
@@ -205,10 +206,9 @@ def test_a_view_sends_only_its_own_elements(pair):
     def check():
         big = torch.empty(2**18, 2**10)
         big[:2] = 7
-        transport = cm.runtime.session.joined().world.comm.monitor.links[0]
-        before = transport.step
-        got = cm.broadcast(big[:2])
-        assert transport.step - before <= 2
+        with counting_steps() as steps:
+            got = cm.broadcast(big[:2])
+        assert steps() <= 2
         assert_exact(got, torch.full((2, 2**10), 7.0))
         return got.untyped_storage().nbytes()
 

@@ -9,11 +9,10 @@ import runpy
 import numpy as np
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, counting_steps
 
 import compmodel as cm
 from compmodel.collectives.signature import OPS
-from compmodel.runtime import session
 from compmodel.workspace import EagerTensor, Placeholder, Workspace, all_reduce, create_function
 
 EXAMPLE = str(ROOT / "examples" / "workspace.py")
@@ -115,12 +114,10 @@ def test_placeholders_can_be_looked_for_in_lists():
 
 def test_independent_reductions_share_one_round(pair):
     def body():
-        transport = session.joined().world.comm.monitor.links[0]
-
         def rounds(call):
-            before = transport.step
-            result = call()
-            return transport.step - before, result
+            with counting_steps() as steps:
+                result = call()
+            return steps(), result
 
         x, many = Placeholder((None,)), [Placeholder((), "int64" if i % 2 else "float32") for i in range(20)]
         mean = all_reduce(x.sum()) / all_reduce(x.numel())

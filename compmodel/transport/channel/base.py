@@ -48,7 +48,7 @@ class Channel(ABC):
         self.is_used = self.is_closed = False
         self.sleepers: set[Waker] = set()
         self.spins = range(_SPINS if meter else 0)
-        self._meter, self._wakers = meter, list[Waker]()
+        self._meter, self._wakers = meter, [Waker()]
 
     @abstractmethod
     def link(self, peer: int) -> Link:

@@ -117,10 +117,10 @@ class SocketChannel(Channel):
     links: dict[int, SocketLink]  # type: ignore[assignment]
 
     def __init__(self, position: int, token: bytes, address: str, silence: float, meter: LoadMeter | None) -> None:
-        super().__init__(meter)
         family, *_, place = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)[0]
         self._listener = socket.create_server(place, family=family, backlog=socket.SOMAXCONN)
         self._listener.setblocking(False)
+        super().__init__(meter)
         # A link-local address is of use only with the name of this host's own interface.
         host, percent, interface = address.partition("%")
         self.endpoint: Endpoint = (host, self._listener.getsockname()[1])

@@ -81,7 +81,7 @@ class PeerMonitor:
         self.membership.groups.pop(self.number, None)
 
     def part(self, word: str) -> dict[int, str]:
-        """Finish, with a last `word` for the neighbours. Returns the words of those who have finished, by global rank."""
+        """Finish, with a last `word` for the neighbours. Returns those of the finished members, by global rank."""
         self._leave(PeerError("this rank has finalized"), Departure(State.FINISHED, self.call_number, word))
         # A link keeps its order. So a neighbour that answers has this word by then, or its own has come first.
         job = self.membership

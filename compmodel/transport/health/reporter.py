@@ -227,7 +227,9 @@ class Reporter:
             report.neighbours = self._silent_neighbours(job)
             return report
         report.is_blocked = any(thread.is_main and thread.is_blocked for thread in threads)
-        has_callbacks = any(future.has_callbacks for future in self.activity.futures.copy())
+        # The callbacks of a call that is among the waits, as each of torch's is, run only if that wait can end.
+        pending = self.activity.futures.copy().items()
+        has_callbacks = any(future.has_callbacks and call and call not in waits for future, call in pending)
         report.is_in_doubt = not all(thread.is_blocked for thread in threads) or has_callbacks or has_signal_handlers()
         if not report.is_blocked:  # These waits are torch's or Python's, so they are reported and never ended.
             report.waits += (foreign := torch_collective(self.thread))

@@ -52,7 +52,7 @@ def program_threads(
         if is_main or not (ident in other_ranks or _is_idle_helper(name, frames)):
             # On a GPU, autograd runs the hooks that average gradients on a thread of its own.
             is_in_backward = frames[-1].f_code.co_name == "_engine_run_backward" and bool(set(waiting) - {*known, None})
-            is_blocked = ident in waiting or is_in_backward or any(map(_is_joining, frames[-4:]))
+            is_blocked = ident in waiting or is_in_backward or any(map(_is_joining, frames[-5:]))
             found.append(ProgramThread(name, is_main, is_blocked, _shown(frames)))
     return sorted(found, key=lambda thread: not thread.is_main)
 

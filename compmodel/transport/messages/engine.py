@@ -77,7 +77,7 @@ class MessageEngine:
         self.reaches_all = bool(self._channel) or len(piped) == len(monitor.peers)
         self._spins = range(_SPINS if meter else 0)
         self.lock = self._channel.lock if self._channel else threading.RLock()
-        self._numbers, self._wakers = itertools.count(1), list[Waker]()
+        self._numbers, self._wakers = itertools.count(1), [Waker(), Waker()]  # The program's, and one for async calls.
         self._eager_limit = 4 * limits.INLINE_BYTES
         self._sends: dict[int, Request] = {}
         self._receives: dict[tuple[bytes, Connection | None], collections.deque[Request]] = {}

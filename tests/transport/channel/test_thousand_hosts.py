@@ -4,9 +4,11 @@ import collections
 import random
 import threading
 import types
+from unittest import mock
 
 import pytest
 
+from compmodel.transport.channel import base
 from compmodel.transport.channel.base import Channel, neighbours
 from compmodel.transport.channel.link import Link
 from compmodel.transport.channel.round import DirectRound
@@ -37,7 +39,8 @@ class Wire(Link):
 
 class Host(Channel):
     def __init__(self, hosts, position):
-        super().__init__(None)
+        with mock.patch.object(base, "Waker"):  # Each would take two descriptors.
+            super().__init__(None)
         self.hosts, self.position, self.messages = hosts, position, 0
         self.inbox, self.has_mail = collections.deque(), threading.Event()
         self.membership = Membership(range(SIZE), position, None)
