@@ -109,11 +109,13 @@ def link(call: Call, inputs: Tensors, outputs: Tensors, linear: LinearMap, part:
         return list(_DeadEnd.apply(reason, outputs, _anchor(), *inputs)) if outputs else []
     passes = backward_passes.count() if inputs else None
     tape = tape if current_graph_task() < 0 else None  # A call that a checkpoint repeats has been recorded.
-    node = _Link(linear, f"collective {call.number}{part}", call.describe(), passes, tape and weakref.ref(tape))
+    node = _Link(
+        linear, f"collective {call.number}{part}", call.describe(), passes, weakref.ref(tape) if tape else None
+    )
     token, *linked = _Collective.apply(node, outputs, _anchor(tape), None, *inputs)
     if tape:
         tape.tokens.append(token)
-    return linked
+    return list(linked)
 
 
 def link_values(
@@ -137,7 +139,6 @@ def guard_parameters(call: Call, value: Any) -> None:
     """
     reason = f"{call.describe()}: {_PARAMETER}"
 
-    @unserializable_hook
     def refuse(gradient: torch.Tensor) -> None:
         raise UsageError(reason)
 
@@ -146,4 +147,4 @@ def guard_parameters(call: Call, value: Any) -> None:
         tree.flatten(value, leaves)
     for leaf in leaves:
         if isinstance(leaf, Parameter) and leaf.requires_grad and not torch.nn.parameter.is_lazy(leaf):
-            leaf.register_hook(refuse)
+            leaf.register_hook(unserializable_hook(refuse))

@@ -37,7 +37,8 @@ _MPI = _SHARED | {
 def translated(op: Any) -> Any:
     """compmodel's form of an `op`. They are callable, but not as a function of two leaves is."""
     if isinstance(op, dist.ReduceOp):  # So are the members of its enum.
-        return _TORCH.get(getattr(op, "op", op).name, repr(op))
+        member: Any = getattr(op, "op", op)
+        return _TORCH.get(member.name, repr(op))
     if (mpi := sys.modules.get("mpi4py.MPI")) and isinstance(op, mpi.Op):
         return next((ours for name, ours in _MPI.items() if op == getattr(mpi, name)), op)
     return op

@@ -83,7 +83,15 @@ def build_mapping(node: Any, entries: Entries) -> Any:
 def build_dataclass(node: Any, entries: Entries) -> Any:
     """Not through `__init__`: fields may be frozen or `init=False`, and `__post_init__` may change them."""
     cls = type(node)
-    old = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    old = {}
+    for field in dataclasses.fields(node):
+        own = old[field.name] = getattr(node, field.name)
+        has_changed = not field.init and field.default is None and entries.get(field.name, own) is not own
+        if has_changed and field.name in _computed_by_methods(node.__class__)[1]:
+            raise UnsupportedValueError(
+                f"a {name_type(cls)} fills in its field {field.name} on demand, as a cache is, and a combination of "
+                "caches would be stale. Make it a property or a cached_property, or else give it init=True."
+            )
     post_init = getattr(cls, "__post_init__", None) if attributes_of(node).keys() - old.keys() else None
     if post_init and len(inspect.signature(post_init).parameters) > 1:
         raise UnsupportedValueError(
@@ -129,7 +137,7 @@ def _with_attributes(node: Any, old: Entries, entries: Entries, construct: Calla
                 object.__delattr__(built, name)
         elif _is_equal(value, fresh := again().get(name, _ABSENT)):
             continue
-        elif not (name in _computed_by_methods(type(node)) or (name[:1] == "_" and _is_plain_dataclass(node))):
+        elif not _may_be_stale(node, name, old, entries):
             object.__setattr__(built, name, value)
         elif fresh is _ABSENT:
             with contextlib.suppress(AttributeError):
@@ -142,24 +150,33 @@ def _with_attributes(node: Any, old: Entries, entries: Entries, construct: Calla
     return built
 
 
-def _is_plain_dataclass(node: Any) -> bool:
-    return dataclasses.is_dataclass(node) and not isinstance(node, dict)
+def _may_be_stale(node: Any, name: str, old: Entries, entries: Entries) -> bool:
+    """Whether an attribute is the class's own work, and not a setting, and the entries have changed."""
+    is_private = name.startswith("_") and dataclasses.is_dataclass(node) and not isinstance(node, dict)
+    has_changed = any(old.get(key, _ABSENT) is not value for key, value in entries.items())
+    return has_changed and (is_private or name in _computed_by_methods(node.__class__)[0])
 
 
 @functools.lru_cache(256)
-def _computed_by_methods(cls: type) -> set[str]:
-    """The attributes that a class sets outside its constructors, in methods that do more than store arguments."""
-    names = set()
+def _computed_by_methods(cls: Any) -> tuple[set[str], set[str]]:
+    """The attributes that a class sets outside its constructors, in methods that do more than store arguments.
+
+    And of those, the ones that are set on demand: by a method that takes no arguments, and tests for `None`.
+    """
+    computed, on_demand = set(), set()
     for name, member in (item for base in cls.__mro__ for item in vars(base).items()):
         method = member.fget if isinstance(member, property) else member
         if isinstance(method, types.FunctionType) and name not in _CONSTRUCTORS:
             code = getattr(inspect.unwrap(method), "__code__", method.__code__)
             steps = list(dis.get_instructions(code))
             if any(step.opname.startswith(("BINARY_", "CALL")) for step in steps):
-                names |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+                names = {step.argval for step in steps if step.opname == "STORE_ATTR"}
                 if _SETTERS.intersection(code.co_names):  # As a frozen class must.
                     names |= {constant for constant in code.co_consts if type(constant) is str}
-    return names
+                computed |= names
+                if code.co_argcount == 1 and any(step.opname.endswith("_NONE") for step in steps):
+                    on_demand |= names
+    return computed, on_demand
 
 
 def attributes_of(node: Any) -> dict[str, Any]:

@@ -234,6 +234,22 @@ class RunningAccuracy:
         self.latest = self.correct / self.seen
 
 
+@dataclasses.dataclass(slots=True)
+class SlottedAccuracy:
+    correct: int
+    seen: int
+    _value: float | None = dataclasses.field(default=None, init=False)
+    _losses: float | None = dataclasses.field(default=None, init=False)
+
+    def value(self):
+        if self._value is None:
+            self._value = self.correct / self.seen
+        return self._value
+
+    def add(self, loss):
+        self._losses = loss if self._losses is None else self._losses + loss
+
+
 def test_what_a_method_has_cached_is_forgotten_or_refused(pair):
     def check():
         counts = {"correct": [1, 9][cm.get_rank()], "seen": 10}
@@ -245,6 +261,12 @@ def test_what_a_method_has_cached_is_forgotten_or_refused(pair):
         (running := RunningAccuracy(**counts)).update()
         with pytest.raises(cm.UnsupportedValueError, match="its attribute latest"):
             cm.all_reduce(running)
+        (slotted := SlottedAccuracy(**counts)).add(1.5)
+        total = cm.all_reduce(slotted)
+        assert (total.value(), total._losses) == (0.5, 3)
+        slotted.value()
+        with pytest.raises(cm.UnsupportedValueError, match="its field _value on demand"):
+            cm.all_reduce(slotted)
 
     pair.run(check)
 

@@ -63,7 +63,7 @@ def send_each(call: Call, values: list[Any], receivers: Sequence[int], root: int
     messages: dict[int, bytes] = {}
     sent: dict[int, Buffers] = {}
     held: dict[int, Attachments] = {}  # Sources point into these buffers without owning them.
-    flows = False
+    flows: Any = False
     try:
         for receiver, value in zip(receivers, values, strict=False):
             # The rank's own item stays here. It is encoded all the same, so that what is refused is the same anywhere.
