@@ -89,7 +89,7 @@ class Averager:
         elif watched is replica.awaited:
             # After the node, since the program's own hook may yet change the gradient.
             after_node(functools.partial(self._launch_ready, replica))
-        if watched in replica.arrived and not replica.reducer.buckets:
+        if not replica.reducer.buckets and watched in replica.arrived:
             replica.reducer.may_use_views = False  # A second gradient would be added to a buffer in flight.
         replica.arrived[watched] = None
 
@@ -153,7 +153,8 @@ class Averager:
         uses, holdings = zip(*all_gather((used, list(replicas)), **options), strict=True)
         held = set(replicas).intersection(*holdings)
         for number in replicas.keys() - held:
-            replicas[number].arrived, replicas[number].accumulated = {}, set()
+            replicas[number].give_up_pass()
+            replicas[number].accumulated.clear()
         numbers = sorted(held & set().union(*uses))
         tables = [np.frombuffer(replicas[number].report(has_joined), np.uint8) for number in numbers]
         return dict(zip(numbers, map(bytes, all_reduce(tables, "max", **options)), strict=True))

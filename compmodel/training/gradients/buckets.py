@@ -6,9 +6,11 @@ Work for each parameter is done in comprehensions and torch's calls on lists, si
 
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,15 +20,16 @@ from compmodel.api import all_reduce, broadcast
 from compmodel.collectives.group import Group
 from compmodel.torch_private import copy_each, unflatten, version
 from compmodel.training.gradients.checksums import word_sum
-from compmodel.training.gradients.parameters import Watched
-from compmodel.training.gradients.reduction import DENSE, FUSED_ELEMENTS, average_gradients, dense_gradient
+from compmodel.training.gradients.parameters import Watched, gradients_of
+from compmodel.training.gradients.reduction import DENSE, FUSED_ELEMENTS, SPARSE, UNUSED, average_gradients
 from compmodel.wire.buffers.memory import address_of
 
 # DDP's. The first bucket is small, so that the transfers start early.
 CAPACITIES = [limits.MIB, 25 * limits.MIB]
 # How long a rank waits for a hook before it looks whether its peers are alive.
 _POLL_SECONDS = 0.5
-_kind_of = operator.attrgetter("dtype", "device", "shape")
+_ASPECTS = [operator.attrgetter(name) for name in ("dtype", "device", "nbytes")]
+_kind_of = operator.attrgetter("dtype", "device", "nbytes")
 
 
 @dataclass
@@ -69,18 +72,16 @@ class Bucket:
             # Through `data`, so that each view counts only the writes that are made through it.
             self.views.append(self.buffer.as_strided(gradient.shape, strides, offset).data)
             offset += gradient.numel()
+        self.indices = [watched.index for watched in self.members]
         self.pending: Callable[[], Any] | None = None
         """Waits for the transfer, and returns the tensor with the means."""
         self._sent: list[Any] = []
+        self._versions: list[int] = []
 
-    def gradients(self) -> list[Any]:
-        """Of the members, as they are now."""
-        return [None if (parameter := watched.parameter()) is None else parameter.grad for watched in self.members]
-
-    def fill(self, uses_views: bool) -> None:
-        """Copy the gradients into the buffer. With `uses_views`, the copies become the gradients."""
+    def fill(self, gradients: list[Any], uses_views: bool) -> None:
+        """Copy the members' gradients into the buffer. With `uses_views`, the copies become the gradients."""
         views, sources = [], []
-        for watched, view, gradient in zip(self.members, self.views, self.gradients(), strict=True):
+        for watched, view, gradient in zip(self.members, self.views, gradients, strict=True):
             if gradient is None or gradient.is_sparse:
                 view.zero_()
             elif gradient is not view:
@@ -92,15 +93,16 @@ class Bucket:
 
     def remember(self) -> None:
         """Note which gradients have left while their pass goes on."""
-        self._sent = [(gradient, gradient is not None and version(gradient)) for gradient in self.gradients()]
+        self._sent = gradients_of(self.members)
+        self._versions = [0 if gradient is None else version(gradient) for gradient in self._sent]
 
-    def report(self, stale: bytearray, in_flight: bytearray) -> None:
+    def report(self, gradients: list[Any], stale: bytearray, in_flight: bytearray) -> None:
         """Flag, by index, the gradients that have changed since they left, and those that lie in the buffer."""
-        for watched, view, now, (sent, then) in zip(
-            self.members, self.views, self.gradients(), self._sent, strict=True
-        ):
-            stale[watched.index] = now is not sent or (sent is not None and version(sent) != then)
-            in_flight[watched.index] = now is view and self.pending is not None
+        for index, view, sent, then in zip(self.indices, self.views, self._sent, self._versions, strict=True):
+            if (now := gradients[index]) is not sent or (sent is not None and version(sent) != then):
+                stale[index] = True
+            if now is view and self.pending:
+                in_flight[index] = True
 
     def wait(self) -> None:
         """Have the means in the buffer. On a GPU only the current stream waits."""
@@ -108,14 +110,25 @@ class Bucket:
         if pending and (means := pending()).data_ptr() != self.buffer.data_ptr():
             self.buffer.copy_(means)
 
-    def deliver(self, wanted: Sequence[torch.Tensor | None]) -> None:
-        """Write the means to the `wanted` gradients, which are listed by index."""
-        targets, views, self._sent = [], [], []
-        for watched, view in zip(self.members, self.views, strict=True):
-            if (gradient := wanted[watched.index]) is not None and watched.parameter().grad is not view:  # type: ignore[union-attr]
-                targets.append(gradient)
-                views.append(view)
-        copy_each(targets, views)
+    def deliver(self, gradients: list[Any], is_wanted: Sequence[bool], uses_views: bool) -> None:
+        """Write the means to those of the members' gradients that are wanted."""
+        if uses_views:
+            now = gradients_of(self.members)
+            is_wanted = [
+                wanted and own is not view for wanted, own, view in zip(is_wanted, now, self.views, strict=True)
+            ]
+        copy_each(list(compress(gradients, is_wanted)), list(compress(self.views, is_wanted)))
+        self._sent = []
+
+
+class _Route(NamedTuple):
+    """How the gradients travel, as long as the ranks use the same parameters."""
+
+    key: object
+    alone: list[int]
+    """The indices of those that no bucket carries."""
+    buckets: list[tuple[Bucket, list[bool]]]
+    """Those that travel, each with the members whose means it is to bring."""
 
 
 class Reducer:
@@ -139,56 +152,68 @@ class Reducer:
         self._kinds: dict[int, object] = {}
         """By index, for the gradients that have been given a place."""
         self._unbucketed: list[int] = []
+        self._route = _Route(None, [], [])
         self._futures: list[Any] = []
 
     def launch_next(self) -> None:
         """Start the next bucket, during the pass."""
         bucket = self.buckets[self.launched]
         with torch.no_grad():
+            bucket.fill(gradients_of(bucket.members), self.uses_views and self.may_use_views)
             self._launch(bucket)
         bucket.remember()
         self.launched += 1
 
-    def average(self, usage: bytes, stale: bytes, arrived: Sequence[Watched], src: int) -> list[Any]:
-        """Average all that is left, by the `usage` of all ranks. Returns the parameters, or `None` for unused ones."""
-        used: list[Any] = [watched.parameter() if how else None for watched, how in zip(self._watched, usage)]  # noqa: B905
-        dense: list[Any] = [parameter.grad if how == DENSE else None for parameter, how in zip(used, usage)]  # noqa: B905
-        kinds = {}
-        for index, gradient in enumerate(dense):
-            if usage[index] == DENSE:
-                if gradient is None or gradient.is_sparse:
-                    gradient = dense[index] = dense_gradient(used[index])  # noqa: PLW2901
-                kinds[index] = _kind_of(gradient)
-        if self.is_outdated or not kinds.items() <= self._kinds.items():
-            self._place(kinds, dense, arrived, src)
+    def average(self, gradients: list[Any], usage: bytes, stale: bytes, arrived: Iterable[Watched], src: int) -> None:
+        """Average what is left of the `gradients`, which are dense where the `usage` of all ranks says so."""
+        dense = list(compress(gradients, usage.replace(bytes([SPARSE]), bytes([UNUSED]))))
+        key = usage, stale, [list(map(aspect, dense)) for aspect in _ASPECTS]
+        if self.is_outdated or key != self._route.key:
+            kinds = {index: _kind_of(gradients[index]) for index, how in enumerate(usage) if how == DENSE}
+            if self.is_outdated or not kinds.items() <= self._kinds.items():
+                self._place(kinds, gradients, arrived, src)
+            self._route = self._find_route(key, usage, stale)
+        launched, self.launched = self.buckets[: self.launched], 0
 
-        # What no bucket carries is reduced where it lies, in one call with the buckets that need no carrier.
-        rest: dict[torch.dtype | None, tuple[list[Any], list[torch.Tensor]]] = {}
-        alone = {*self._unbucketed, *(i for i, how in enumerate(usage) if how and (how != DENSE or stale[i]))}
-        for index in sorted(alone):
-            dense[index] = None
-            if usage[index]:
-                rest.setdefault(self._watched[index].wire_dtype, ([], []))[0].append((used[index], usage[index]))
-        sent = self.buckets[: self.launched]
-        for bucket in self.buckets[self.launched :] if kinds else ():
-            if self.hook or any(dense[watched.index] is not None for watched in bucket.members):
-                sent.append(bucket)
-                if self.hook or (self.nccl and bucket.buffer.is_cuda):
-                    self._launch(bucket)
-                else:
-                    bucket.fill(self.uses_views and self.may_use_views)
-                    rest.setdefault(bucket.wire_dtype, ([], []))[1].append(bucket.buffer)
-        self.launched = 0
-        self._wait_for_hooks()
+        # What no bucket carries is reduced where it lies, in one call with the buckets that need no other carrier.
+        rest = defaultdict[torch.dtype | None, tuple[list[Any], list[torch.Tensor]]](lambda: ([], []))
+        for index in self._route.alone:
+            rest[self._watched[index].wire_dtype][0].append((self._watched[index].parameter(), usage[index]))
+        sent = []
+        for bucket, is_wanted in self._route.buckets:
+            sent.append((bucket, members := list(map(gradients.__getitem__, bucket.indices)), is_wanted))
+            if bucket in launched:
+                continue
+            if all(is_wanted) and not self.uses_views:
+                copy_each(bucket.views, members)
+            else:
+                bucket.fill(members, self.uses_views and self.may_use_views)
+            if self.hook or (self.nccl and bucket.buffer.is_cuda):
+                self._launch(bucket)
+            else:
+                rest[bucket.wire_dtype][1].append(bucket.buffer)
+        if self._futures:
+            self._wait_for_hooks()
         for wire_dtype, (parameters, buffers) in rest.items():
             average_gradients(parameters, self._group, wire_dtype, buffers)
-        for bucket in sent:
+        for bucket in launched:
             bucket.wait()
-            bucket.deliver(dense)
-        return used
+        for bucket, members, is_wanted in sent:
+            bucket.wait()
+            bucket.deliver(members, is_wanted, self.uses_views)
+
+    def _find_route(self, key: object, usage: bytes, stale: bytes) -> _Route:
+        is_carried = [how == DENSE and not is_stale for how, is_stale in zip(usage, stale, strict=True)]
+        for index in self._unbucketed:
+            is_carried[index] = False
+        buckets = [(bucket, [is_carried[index] for index in bucket.indices]) for bucket in self.buckets]
+        return _Route(
+            key,
+            [index for index, how in enumerate(usage) if how and not is_carried[index]],
+            [(bucket, is_wanted) for bucket, is_wanted in buckets if any(is_wanted) or (self.hook and DENSE in usage)],
+        )
 
     def _launch(self, bucket: Bucket) -> None:
-        bucket.fill(self.uses_views and self.may_use_views)
         buffer, wire_dtype = bucket.buffer, bucket.wire_dtype
         if self.hook:
             pairs = zip(bucket.members, bucket.views, strict=True)
@@ -216,12 +241,12 @@ class Reducer:
         events = [threading.Event() for _ in futures]
         for future, event in zip(futures, events, strict=True):
             future.add_done_callback(lambda _, event=event: event.set())
-        while events and not all_reduce(
+        while not all_reduce(
             all(event.wait(_POLL_SECONDS) for event in events), "all", group=self._group, tag="gradients"
         ):
             pass
 
-    def _place(self, kinds: dict[int, object], dense: list[Any], arrived: Sequence[Watched], src: int) -> None:
+    def _place(self, kinds: dict[int, Any], dense: list[Any], arrived: Iterable[Watched], src: int) -> None:
         """Find places for the gradients that have none, in the order of rank `src`."""
         if self.is_outdated or any(self._kinds.get(index, kind) != kind for index, kind in kinds.items()):
             for bucket in self.buckets:

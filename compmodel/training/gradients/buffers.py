@@ -100,5 +100,5 @@ def follow_collectives(process_group: Any) -> None:
 
 def _before_collective(call: Any) -> None:
     if _waiting and call.name.name in ("ALLREDUCE", "BROADCAST"):
-        for shared in _waiting:
+        for shared in list(_waiting):
             shared.reduced.update(tensor.data_ptr() for tensor in call.input_tensors if is_dense(tensor))

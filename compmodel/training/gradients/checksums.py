@@ -5,7 +5,8 @@ import functools
 import hashlib
 import marshal
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from compmodel.api import all_gather, broadcast
 from compmodel.collectives.call import Call
 from compmodel.collectives.group import Group
 from compmodel.collectives.signature import Finish, Operation
-from compmodel.wire.buffers.memory import bytes_of
+from compmodel.wire.buffers.memory import bytes_at, bytes_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16}
 _BLOCK_ELEMENTS = 1 << 22
+_SMALL_BYTES = 2048
 
 
 class Checksums:
@@ -31,12 +33,12 @@ class Checksums:
         self._values: list[Any] = []
         self._sums = self._arrival = None
         dense = [tensor.detach().coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
-        if not by_norm and not any(tensor.is_cuda for tensor in dense):
+        if not by_norm and True not in [tensor.is_cuda for tensor in dense]:
             self._values = list(map(_crc, dense))
         elif dense:
             with torch.no_grad():
                 sums = torch_private.norm_each(dense) if by_norm else list(map(_fletcher, dense))
-                device = next((tensor.device for tensor in dense if tensor.is_cuda), sums[0].device)
+                device = ([one for one in sums if one.is_cuda] or sums)[0].device
                 joined = torch.stack([one if one.device == device else one.to(device) for one in sums])
             self._sums = joined.to("cpu", non_blocking=joined.is_cuda)
             self._arrival = torch.cuda.current_stream(device).record_event() if joined.is_cuda else None
@@ -94,29 +96,46 @@ def meet(group: Group, tag: str, numbers: Sequence[int]) -> list[list[int]]:
     return group.run(_MEETING, (tag,), numbers)  # type: ignore[no-any-return]
 
 
-def find_difference[Key: tuple[int, int]](
-    tensors: Mapping[Key, torch.Tensor | None], group: Group, tag: str, by_norm: bool = False, is_exact: bool = False
-) -> tuple[Key | None, list[int]] | None:
+def find_difference(
+    keys: list[int], listed: list[Any], group: Group, tag: str, by_norm: bool = False, is_exact: bool = False
+) -> tuple[int, list[int]] | None:
     """The first key whose tensors differ, and the ranks that differ from its first holder. `None` if all are equal.
 
-    Unless `is_exact`, rounding errors are passed over, and the key is `None` if there is nothing else.
+    A tensor may be `None`. Unless `is_exact`, rounding errors are passed over, and alone give no ranks.
     """
-    present = {key: tensor for key, tensor in tensors.items() if tensor is not None}
-    values = Checksums(list(present.values()), by_norm).values()
-    if len(meet(group, tag, [digest((list(present), values))])) == 1:
+    is_present = [tensor is not None for tensor in listed]
+    present, tensors = list(compress(keys, is_present)), list(compress(listed, is_present))
+    quick = _quick_checksums(tensors) if by_norm else Checksums(tensors).values()
+    if len(meet(group, tag, [digest((present, quick))])) == 1:
         return None
-    own = dict.fromkeys(tensors, "") | dict(zip(present, map(repr, values), strict=True))  # So NaN equals NaN.
+    values = map(repr, Checksums(tensors).values() if by_norm else quick)
+    own, by_key = (
+        dict.fromkeys(keys, "") | dict(zip(present, values, strict=True)),
+        dict(zip(keys, listed, strict=True)),
+    )
     gathered = dict(zip(group.ranks, all_gather(own, group=group, tag=tag), strict=True))
-    found: tuple[Key | None, list[int]] | None = None
+    found: tuple[int, list[int]] | None = None
     for key in sorted(set().union(*gathered.values())):
         holders = {rank: checksums[key] for rank, checksums in gathered.items() if key in checksums}
         if len(set(holders.values())) > 1:
-            mine, found = tensors.get(key), (None, [])
+            mine, found = by_key.get(key), (key, [])
             reference = broadcast(None if mine is None else mine.detach(), min(holders), group=group, tag=tag)
-            answers = all_gather(key not in tensors or _is_close(mine, reference, is_exact), group=group, tag=tag)
+            answers = all_gather(key not in by_key or _is_close(mine, reference, is_exact), group=group, tag=tag)
             if not all(answers):
                 return key, [rank for rank, is_close in zip(group.ranks, answers, strict=True) if not is_close]
     return found
+
+
+def _quick_checksums(tensors: list[torch.Tensor]) -> tuple[int, list[Any]]:
+    """Of the bytes of the small ones together, since a call of torch's costs more than those. Of the others, norms."""
+    spans, others = [], []
+    for tensor in tensors:
+        is_small = not tensor.is_sparse and (size := tensor.nbytes) <= _SMALL_BYTES
+        if is_small and tensor.is_cpu and tensor.is_contiguous():
+            spans.append(bytes_at(tensor.data_ptr(), size))
+        else:
+            others.append(tensor)
+    return zlib.crc32(b"".join(spans)), Checksums(others, by_norm=True).values()
 
 
 def _is_close(tensor: torch.Tensor | None, reference: torch.Tensor | None, is_exact: bool) -> bool:

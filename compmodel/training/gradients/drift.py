@@ -6,8 +6,10 @@ parameters. Only if the ranks' evidence differs are the parameters compared, so 
 
 import collections
 import numbers
+import operator
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ _AUDIT_EVERY, _PIECE_ELEMENTS = 256, 4096
 # passes with no step, they are checked in the passes.
 _PATIENCE = 64
 _REMEMBERED = 1024
+_is_cpu = operator.attrgetter("is_cpu")
 
 _UNAVERAGED = (
     "Only a backward() outside cm.no_sync averages gradients. If you set or change .grad yourself, give it the same "
@@ -91,40 +94,44 @@ class Drift:
         if self._idle > self._patience:
             self._compare_parameters("backward()")
 
-    def before_step(self, optimizer: Optimizer, watched: Sequence[tuple[Watched, torch.Tensor]]) -> None:
-        """Raise unless the replicas are equal, and a step with these parameters will keep them so."""
+    def before_step(self, optimizer: Optimizer, watched: list[Watched], gradients: list[Any]) -> None:
+        """Raise unless the replicas are equal, and a step with these gradients will keep them so."""
         self._compare_parameters("optimizer.step()")
-        if self.differing and not (watched := [pair for pair in watched if pair[0].replica not in self.differing]):
-            return
-        unaveraged, changed, dropped = [], [], 0
-        for record, parameter in watched:
-            if (gradient := parameter.grad) is None:
+        if self.differing:
+            is_checked = [record.replica not in self.differing for record in watched]
+            if not any(is_checked):
+                return
+            watched, gradients = list(compress(watched, is_checked)), list(compress(gradients, is_checked))
+        unaveraged, changed, dropped, deferred = list[Watched](), list[Watched](), 0, 0
+        for record, gradient in zip(watched, gradients, strict=True):
+            if gradient is None:
                 dropped += record.averaged is not nothing and record.index + 1
                 record.averaged = nothing
             elif record.averaged() is not gradient:
-                unaveraged.append((record, gradient))
+                unaveraged.append(record)
             elif version(gradient) != record.averaged_version:
-                changed.append((record, gradient))
-        deferred = self._check_gradients(watched, unaveraged, changed) if unaveraged or changed else 0
+                changed.append(record)
+        if suspects := unaveraged or changed:
+            deferred = self._check_gradients(watched, gradients, suspects[0], by_norm=not unaveraged) * len(suspects)
         settings = [_numbers_in(group) for group in optimizer.param_groups]
         self.steps = digest((self.steps, settings, dropped, deferred)) or 1
         self._probe_parameters()
 
-    def _check_gradients(self, watched: Sequence[Any], unaveraged: list[Any], changed: list[Any]) -> int:
-        """Compare them now, or leave evidence and return how many they are."""
-        suspects = unaveraged + changed
-        has_hook = any(self._replicas[number].reducer.hook for number in {record.replica for record, _ in suspects})
+    def _check_gradients(self, watched: list[Watched], gradients: list[Any], suspect: Watched, by_norm: bool) -> bool:
+        """Compare them now, or else leave evidence and return true."""
+        present = [gradient for gradient in gradients if gradient is not None]
+        has_hook = any(self._replicas[number].reducer.hook for number in {record.replica for record in watched})
         # Clipping changes them in every step, and to read them would wait for a GPU. A hook may mean them to differ.
-        if is_deferred := has_hook or not (unaveraged or all(gradient.is_cpu for _, gradient in changed)):
-            if suspects[0][1].device.type in ("cpu", "cuda") and self._may_probe():
-                key = digest((self._passes, self.steps, [record.index for record, _ in suspects]))
-                self._probes.append((key, Checksums(_local([gradient for _, gradient in suspects]), by_norm=True)))
+        if is_deferred := has_hook or (by_norm and not all(map(_is_cpu, present))):
+            if present[0].device.type in ("cpu", "cuda") and self._may_probe():
+                key = digest((self._passes, self.steps, suspect.replica, suspect.index, len(present)))
+                self._probes.append((key, Checksums(_local(present), by_norm=True)))
         else:
-            gradients = {record: parameter.grad for record, parameter in watched}
-            self._compare(gradients, "optimizer.step()", suspects[0][0], _UNAVERAGED, by_norm=not unaveraged)
-        for record, gradient in suspects:
-            record.averaged, record.averaged_version = weakref.ref(gradient), version(gradient)
-        return len(suspects) * is_deferred
+            self._compare(watched, gradients, "optimizer.step()", suspect, _UNAVERAGED, by_norm=by_norm)
+        for record, gradient in zip(watched, gradients, strict=True):
+            if gradient is not None:
+                record.averaged, record.averaged_version = weakref.ref(gradient), version(gradient)
+        return is_deferred
 
     def _may_probe(self) -> bool:
         is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -160,20 +167,21 @@ class Drift:
         )
         self.differing |= {number for theirs in everyone for number in totals if theirs.get(number) != totals[number]}
         watched = [record for replica in replicas if replica.number not in self.differing for record in replica.watched]
-        if self._compare(learning(watched), place, None, DRIFTED, is_exact=is_exact):
+        tensors = learning(watched)
+        if self._compare(list(tensors), list(tensors.values()), place, None, DRIFTED, is_exact=is_exact):
             self.interval = min(2 * self.interval, _AUDIT_EVERY)
 
     def _compare(
-        self, tensors: Mapping[Watched, Any], place: str, suspect: Watched | None, remedy: str, **how: bool
+        self, watched: list[Watched], tensors: list[Any], place: str, suspect: Watched | None, remedy: str, **how: bool
     ) -> bool:
         """Raise if the gradients, given a `suspect`, or else the parameters differ. Says if only by rounding."""
-        keyed = dict(zip([(w.replica, w.index) for w in tensors], _local(list(tensors.values())), strict=True))
+        keys, tensors = [record.replica << 32 | record.index for record in watched], _local(tensors)
         subject = "the gradient of " if suspect else ""
-        name = suspect.name if suspect else "the weights"
-        found = self._checked(lambda: find_difference(keyed, self._group, place, **how), place, subject + name, remedy)
-        if found and found[0]:
+        name = subject + (suspect.name if suspect else "the weights")
+        found = self._checked(lambda: find_difference(keys, tensors, self._group, place, **how), place, name, remedy)
+        if found and found[1]:
             key, ranks = found
-            name = next((w.name for w in tensors if (w.replica, w.index) == key), "another rank's parameter")
+            name = watched[keys.index(key)].name if key in keys else "another rank's parameter"
             self.has_raised = True
             raise MismatchError(
                 f"{self._where(place)}: {subject}{name} differs on {name_ranks(ranks)}. {remedy}", ranks=ranks

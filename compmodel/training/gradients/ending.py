@@ -28,7 +28,7 @@ class _Mark:
 
     def __init__(self, replica: Replica, first: Watched, is_stepped: bool) -> None:
         self.first, self.is_stepped = first, is_stepped
-        self.writes = _count_writes(watched.parameter() for watched in replica.watched)
+        self.writes = _count_writes([watched.parameter() for watched in replica.watched])
         # An average of the weights is often put in through `data`, which only the values show.
         self.sample = _sample(learning([first]).get(first)) if is_stepped else None
 

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -61,6 +62,11 @@ def watch(
 def look_up(parameters: Iterable[torch.Tensor]) -> list[Watched | None]:
     """The record of each parameter that is being averaged."""
     return list(map(_watched.get, map(id, parameters)))
+
+
+def gradients_of(watched: Iterable[Watched]) -> list[Any]:
+    """Each parameter's gradient, or `None`."""
+    return [None if (parameter := record.parameter()) is None else parameter.grad for record in watched]
 
 
 def release(parameters: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, Watched]]:

@@ -70,6 +70,6 @@ def by_size(tensors: Iterable[torch.Tensor]) -> tuple[list[torch.Tensor], list[l
     for tensor in tensors:
         if tensor.numel() > FUSED_ELEMENTS:
             large.append(tensor)
-        else:
+        elif tensor.numel():
             small.setdefault((tensor.dtype, tensor.device), []).append(tensor)
     return large, list(small.values())

@@ -1,9 +1,10 @@
 """The parameters of one model, or those that one optimizer adds, on one rank."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Mapping
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -15,8 +16,8 @@ from compmodel.torch_private import version
 from compmodel.training.gradients.autograd import will_get_gradient
 from compmodel.training.gradients.buckets import Reducer
 from compmodel.training.gradients.buffers import SharedBuffers
-from compmodel.training.gradients.parameters import Watched, ignored, look_up, nothing, watch
-from compmodel.training.gradients.reduction import DENSE, SPARSE, UNUSED
+from compmodel.training.gradients.parameters import Watched, gradients_of, ignored, look_up, nothing, watch
+from compmodel.training.gradients.reduction import DENSE, SPARSE, dense_gradient
 
 _SEARCH_EVERY = 64
 
@@ -44,6 +45,9 @@ class Replica:
         """The parameter after whose gradient the next bucket may be ready."""
         self.graph_task, self.graph_tasks = -1, 0
         self._is_reentrant = False
+        self._gradients: list[Any] = []
+        self._usage = b""
+        """This rank's own, from its report until they are averaged."""
         self._passes, self._searched_for = 0, b""
 
     def is_next_ready(self) -> bool:
@@ -73,27 +77,33 @@ class Replica:
         """For each parameter: how this rank has used it, and the flags of `Bucket.report`."""
         reducer, count = self.reducer, len(self.watched)
         usage, stale, in_flight = bytearray(count), bytearray(count), bytearray(count)
+        gradients = self._gradients = gradients_of(self.watched)
         for watched in () if has_joined or self.is_paused else (*self.arrived, *self.accumulated):
-            if (parameter := watched.parameter()) is not None and not watched.pauses:
-                gradient = parameter.grad
-                usage[watched.index] = UNUSED if gradient is None else SPARSE if gradient.is_sparse else DENSE
+            if (gradient := gradients[watched.index]) is not None and not watched.pauses:
+                usage[watched.index] = SPARSE if gradient.is_sparse else DENSE
         for bucket in reducer.buckets[: reducer.launched]:
-            bucket.report(stale, in_flight)
+            bucket.report(gradients, stale, in_flight)
+        self._usage = bytes(usage)
         return bytes(usage + stale + in_flight)
 
     def average(self, report: bytes, src: int, factor: float, has_joined: bool) -> list[Watched]:
         """Average by the maximum of the ranks' reports, and multiply by `factor`. Returns what has been averaged."""
-        count = len(self.watched)
+        count, gradients, self._gradients = len(self.watched), self._gradients, []
         usage, stale = report[:count], report[count : 2 * count]
-        for watched, how in zip(self.watched, usage, strict=True) if has_joined else ():
-            if how and (parameter := watched.parameter()) is not None:
-                parameter.grad = None
-        parameters, averaged = self.reducer.average(usage, stale, list(self.arrived), src), []
-        for watched, parameter in zip(self.watched, parameters, strict=True):
-            if parameter is not None:
-                gradient = parameter.grad if factor == 1 else parameter.grad.mul_(factor)
-                watched.averaged, watched.averaged_version = weakref.ref(gradient), version(gradient)
-                averaged.append(watched)
+        averaged = list(itertools.compress(self.watched, usage))
+        for watched in averaged if usage != self._usage else ():
+            parameter: Any = watched.parameter()
+            if has_joined:
+                parameter.grad = gradients[watched.index] = None
+            if usage[watched.index] == DENSE:
+                gradients[watched.index] = dense_gradient(parameter)
+        self.reducer.average(gradients, usage, stale, self.arrived, src)
+        if self.reducer.uses_views or SPARSE in usage:  # Some have been replaced.
+            gradients = gradients_of(self.watched)
+        for watched, gradient in zip(averaged, itertools.compress(gradients, usage), strict=True):
+            if factor != 1:
+                gradient.mul_(factor)
+            watched.averaged, watched.averaged_version = weakref.ref(gradient), version(gradient)
         if self.buffers:
             self.buffers.share(src, self.group)
         self._is_reentrant, self._passes = self.graph_tasks > 1, self._passes + 1
@@ -120,6 +130,7 @@ class Replica:
     def give_up_pass(self) -> None:
         """Keep what has arrived for the next pass, and make it safe for the program to write to the gradients."""
         self.accumulated.update(self.arrived)
+        self._gradients = []
         self.arrived, self.awaited, self.graph_tasks = {}, None, 0
         for bucket in self.reducer.buckets if self.reducer.uses_views else ():
             bucket.wait()

@@ -1,9 +1,11 @@
 """Shows each `optimizer.step()` of watched parameters, and the end of the job, to the checks for drift."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
@@ -26,6 +28,8 @@ class _Seen:
 
 
 _seen: "weakref.WeakKeyDictionary[Optimizer, _Seen]" = weakref.WeakKeyDictionary()
+
+_gradient_of = operator.attrgetter("grad")
 
 
 @functools.cache
@@ -64,9 +68,14 @@ def _checking(closure: Callable[..., Any], averagers: list[Averager], optimizer:
 def _check(averagers: list[Averager], optimizer: Optimizer) -> list[Averager]:
     """Raise unless the step will keep the ranks equal. Returns the averagers that watch some of its parameters."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    pairs = list(zip(look_up(parameters), parameters, strict=True))
-    seen, reference, concerned = _seen.setdefault(optimizer, _Seen()), weakref.ref(optimizer), []
-    unwatched = [id(parameter) for record, parameter in pairs if record is None and parameter.grad is not None]
+    records: list[Any] = look_up(parameters)
+    seen, reference, concerned = (
+        _seen.get(optimizer) or _seen.setdefault(optimizer, _Seen()),
+        weakref.ref(optimizer),
+        [],
+    )
+    others = () if all(records) else compress(parameters, map(operator.not_, records))
+    unwatched = [id(parameter) for parameter in others if parameter.grad is not None]
     if unwatched != seen.unwatched:
         for replica in [replica for averager in averagers for replica in averager.replicas.values()]:
             replica.check_parameters()
@@ -74,13 +83,14 @@ def _check(averagers: list[Averager], optimizer: Optimizer) -> list[Averager]:
     seen.replicas = []
     for averager in averagers:
         group = averager.group
-        if watched := [(record, parameter) for record, parameter in pairs if record and record.group is group]:
+        is_ours = [record is not None and record.group is group for record in records]
+        if watched := list(compress(records, is_ours)):
             concerned.append(averager)
-            for record, _ in watched:
+            for record in watched:
                 record.optimizer = reference
-            seen.replicas += [(averager, number) for number in {record.replica for record, _ in watched}]
+            seen.replicas += [(averager, number) for number in {record.replica for record in watched}]
             if not averager.uneven.joined:  # Ranks that have joined take no steps, so they could not answer.
-                averager.drift.before_step(optimizer, watched)
+                averager.drift.before_step(optimizer, watched, list(map(_gradient_of, compress(parameters, is_ours))))
     return concerned
 
 

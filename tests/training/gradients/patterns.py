@@ -392,6 +392,17 @@ def channels_last_and_a_large_layer(run):
     return fit_layers(run, lambda layers, x, *_: layers[1](layers[0](x.view(1, 3, 2, 2)).view(1, 2)), layers)
 
 
+@pattern
+def layers_of_more_than_a_bucket_and_an_empty_one(run):
+    def forward(layers, x, rank, step):
+        hidden = layers[1](layers[0](x).tanh() / 10)
+        return layers[2](hidden.tanh() / 20 if rank != step else layers[0](x) / 20) + layers[3](x).sum()
+
+    layers = [nn.Linear(4, 400), nn.Linear(400, 400), nn.Linear(400, 400), nn.Linear(4, 1, bias=False)]
+    layers[3].weight = nn.Parameter(torch.empty(0, 4))
+    return fit_layers(run, forward, layers)
+
+
 def checkpointed(run, use_reentrant):
     def forward(layers, x, *_):
         x = layers[0](x)

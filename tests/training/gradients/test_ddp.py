@@ -2,6 +2,8 @@
 
 import copy
 import io
+import os
+import sys
 
 import pytest
 import torch
@@ -9,7 +11,18 @@ from support import needs_fsdp2
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
-from training.helpers import SMALL_BUCKETS, assert_same_gradients, assert_same_state, mlp, noise, on_gloo, own, start
+from training.helpers import (
+    SMALL_BUCKETS,
+    Branches,
+    assert_same_gradients,
+    assert_same_state,
+    calls_made,
+    mlp,
+    noise,
+    on_gloo,
+    own,
+    start,
+)
 
 import compmodel as cm
 
@@ -154,6 +167,50 @@ def test_a_compiled_model_and_step_with_a_hook(rank_pools):
         assert_same_state(models[1], models[0].module)
 
     start(rank_pools, 2, "backend").run(check)
+
+
+def test_compiling_the_wrapper_compiles_the_module_inside_ddps_block(rank_pools):
+    def backend(graph, inputs):
+        wrappers.append(DistributedDataParallel._get_active_ddp_module())
+        return graph
+
+    wrappers = []
+
+    def check():
+        model = cm.auto_model(Branches())
+        torch.compile(model, backend=backend)(noise(2, 4), 0).backward()
+        assert wrappers == [model]
+
+    start(rank_pools, 2, "shm").run(check)
+
+
+def test_the_switches_that_frameworks_set(rank_pools):
+    def check():
+        model = cm.auto_model(mlp())
+        model._set_static_graph()
+        for is_averaged in (False, True):
+            model.require_backward_grad_sync = is_averaged
+            model(own(noise(4, 4))).sum().backward()
+            assert torch.equal(*cm.all_gather(model.module[0].weight.grad)) == is_averaged
+        with pytest.raises(cm.NotSupportedError, match="nothing to finalize"):
+            model.require_manual_backward_finalization = True
+
+    start(rank_pools, 2, "shm").run(check)
+
+
+def test_a_step_makes_one_python_call_for_each_parameter_and_two_collectives(pair):
+    def calls(layers):
+        model, made = cm.auto_model(torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(layers)))), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        train(model, optimizer, 4)
+        before, folder = calls_made(), os.path.dirname(cm.training.gradients.__file__)
+        sys.setprofile(lambda frame, event, _: event == "call" and made.append(frame.f_code.co_filename))
+        train(model, optimizer, 1)
+        sys.setprofile(None)
+        assert calls_made() - before == 2
+        return sum(name.startswith(folder) for name in made)
+
+    assert pair.run(lambda: calls(30) - calls(5)) == [50, 50]
 
 
 @needs_fsdp2
