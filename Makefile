@@ -33,7 +33,7 @@ TORCHRUN := $(BIN)/torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --lo
 # The tests that a backend must pass. If all of them are skipped, that is a failure.
 backend_tests = COMPMODEL_TEST_BACKEND=$(1) $(2)/python -m pytest -m "every_backend or $(1)" --must-run
 
-.PHONY: demo demo-hosts test test-slow lint test-mpi test-openmpi test-horovod test-xla test-cuda test-3.15 test-all pins bench bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-messages bench-torch bench-checkpoints bench-backends bench-cuda gpu soak openmpi-env horovod-env xla-env
+.PHONY: demo demo-hosts test test-slow lint test-mpi test-openmpi test-horovod test-xla test-cuda test-3.15 test-all pins bench bench-pair bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-messages bench-torch bench-checkpoints bench-backends bench-cuda gpu soak openmpi-env horovod-env xla-env
 
 demo: $(VENV)/.demo
 	$(TORCHRUN) 2 examples/digits.py
@@ -98,7 +98,13 @@ pins: | $(UV)
 	grep -Ev '^(nvidia-|cuda-|triton=)' constraints.new > constraints.txt
 	rm constraints.new
 
-bench: bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-messages bench-torch bench-checkpoints bench-backends
+bench: bench-pair bench-hosts bench-busy bench-idle bench-no-shm bench-training bench-messages bench-torch bench-checkpoints bench-backends
+
+# Two hosts of one rank: as fast as their link goes, and then with a round trip of a millisecond.
+bench-pair: $(VENV)/.dev
+	for delay in 0 0.0005; do \
+		$(BIN)/python scripts/hosts.py --delay $$delay $(BIN)/torchrun --nproc-per-node 1 benchmarks/run.py pair $(BENCH) || exit; \
+	done
 
 # On hosts made of network namespaces, which needs root. RATE= leaves their links as fast as they go.
 bench-hosts: $(VENV)/.dev
@@ -139,7 +145,7 @@ bench-backends: $(VENV)/.dev horovod-env
 		$(HOROVOD)/bin/python benchmarks/backends.py
 
 soak: $(VENV)/.dev
-	COMPMODEL_SOAK=full $(BIN)/python -m pytest tests/test_soak.py tests/test_soak_faults.py tests/checkpoints/test_kills.py --timeout=0 -s
+	COMPMODEL_SOAK=full $(BIN)/python -m pytest tests/test_soak.py tests/test_soak_faults.py tests/test_soak_hosts.py tests/checkpoints/test_kills.py --timeout=0 -s
 
 $(UV):
 	$(PYTHON) -m venv --clear $(CACHE)/uv-$(UV_VERSION)

@@ -82,3 +82,13 @@ BUSY = {
     for size, length in {"8 B": 2, "40 kB": 40 * KB, "2 MB": 2 * MB, "30 MB": 30 * MB}.items()
     for name, operation in {"broadcast": peers.broadcast_in_place, "all_reduce": peers.all_reduce_in_place}.items()
 }
+
+PAIR = {
+    "barrier": HEADLINE["barrier"],
+    **{
+        case.replace("broadcast", "send").removesuffix(" in place"): (peers.send_tensor, make)
+        for case, (_, make) in BUSY.items()
+        if case.startswith("broadcast")
+    },
+    **BUSY,
+}

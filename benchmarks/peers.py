@@ -226,6 +226,16 @@ def send(value):
     }
 
 
+def send_tensor(value):
+    """There and back between two ranks. gloo's receiver knows the shape, and has the memory ready."""
+    room = torch.empty_like(value)
+
+    def by_torch(n):
+        return dist.send(value, RANK ^ 1) if (n + RANK) % 2 else (dist.recv(room, RANK ^ 1), room)[1]
+
+    return {"compmodel": send(value)["compmodel"], "torch": by_torch}
+
+
 def all_reduce(value):
     """A new result. The peers reduce in place, so they copy first, and fuse a tree into one buffer."""
 

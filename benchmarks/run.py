@@ -2,6 +2,7 @@
 
 mpiexec -n 2 python benchmarks/run.py [headline] [wide] [busy] [sweep] [growth] [--only WORDS] [--shm off]
 python scripts/hosts.py --rate 1gbit torchrun --nproc-per-node 4 benchmarks/run.py hosts
+python scripts/hosts.py --delay 0.0005 torchrun --nproc-per-node 1 benchmarks/run.py pair
 """
 
 import argparse
@@ -24,7 +25,7 @@ from timing import SAMPLE_SECONDS, check_equal, compare, show, traffic
 
 import compmodel as cm
 
-SUITES = {"headline": cases.HEADLINE, "wide": cases.WIDE, "hosts": cases.HOSTS, "busy": cases.BUSY}
+SUITES = {"headline": cases.HEADLINE, "wide": cases.WIDE, "hosts": cases.HOSTS, "busy": cases.BUSY, "pair": cases.PAIR}
 SMALL_BYTES = 100_000
 
 

@@ -68,6 +68,12 @@ class Hosts:
         """Make a host silent, as a power cut does: no one gets a reset."""
         _configure("ip", self._switch, f"link set port{node} nomaster")
 
+    def split_off(self, nodes: list[int]) -> None:
+        """Move some hosts to a switch of their own."""
+        _configure("ip", self._switch, "link add island up type bridge mcast_snooping 0")
+        for node in nodes:
+            _configure("ip", self._switch, f"link set port{node} master island")
+
     def ip(self, node: int, command: str, program: str = "ip") -> None:
         """Run `ip`, or `tc`, on a host."""
         _configure(program, self.names[node], command)

@@ -1,9 +1,16 @@
 """The demo and the custom backend, run as a user would run them."""
 
+import signal
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
-from support import ROOT, run, torchrun
+from cluster import nodes
+from support import ROOT, run, started, torchrun
+
+from compmodel.transport.procfs import is_alive
+from compmodel.waiting import Deadline, wait
 
 pytestmark = pytest.mark.slow
 
@@ -28,3 +35,17 @@ def test_a_backend_with_only_all_reduce_conforms():
     script = EXAMPLES / "custom_backend.py"
     assert len(script.read_text().splitlines()) < 100
     assert "conforms" in run([sys.executable, script])
+
+
+def test_ending_the_hosts_script_leaves_nothing(tmp_path):
+    with nodes(tmp_path, 1):  # This skips the test where there can be no hosts.
+        pass
+    with started([sys.executable, ROOT / "scripts/hosts.py", "sh", "-c", "echo up; exec sleep 99"]) as script:
+        assert [script.stdout.readline() for _ in range(2)] == ["up\n"] * 2
+        descendants = psutil.Process(script.pid).children(recursive=True)
+        script.terminate()
+        assert script.wait(20) == 128 + signal.SIGTERM
+        deadline = Deadline(10)
+        wait(lambda: not any(map(is_alive, descendants)) or deadline.has_passed())
+        assert not any(map(is_alive, descendants))
+    assert not list(Path("/run/netns").glob(f"compmodel-{script.pid}-*"))

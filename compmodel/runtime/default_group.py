@@ -4,16 +4,14 @@ The program has not asked for this group. So it gives way when the program calls
 """
 
 import functools
-import ipaddress
 import logging
 import os
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -24,12 +22,10 @@ from compmodel.errors import SetupError
 from compmodel.model import ComputationModel
 from compmodel.runtime import registry
 from compmodel.topology import Launch
+from compmodel.transport.channel.addresses import choose_address, own_addresses
 
-Addresses = dict[str, str]
-"""A host's network interfaces, each with its address and netmask."""
 # For ranks that are all known to be there.
 _REACHING = timedelta(seconds=20)
-_LOOPBACK = "127.0.0.1"
 
 
 class _Offer:
@@ -102,13 +98,15 @@ def _start_beside(world: Group) -> ComputationModel | None:
             raise SetupError(next(filter(None, errors)))
         return list(results)
 
-    def describe() -> tuple[Addresses, bool]:
+    def describe() -> tuple[list[str], bool]:
         has_own_gpu = torch.cuda.device_count() >= place.nproc_per_node and not registry.load("nccl").obstacle()
-        return _addresses(), has_own_gpu
+        return own_addresses(os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0].strip() or None), has_own_gpu
 
     def listen() -> int:
         if place.rank == 0:
-            listener = socket.create_server((host, 0), backlog=place.world_size)
+            listener = socket.create_server(
+                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=place.world_size
+            )
             port = listener.getsockname()[1]
             options: dict[str, Any] = {
                 "timeout": _REACHING,
@@ -131,7 +129,7 @@ def _start_beside(world: Group) -> ComputationModel | None:
     made: dict[str, Any] = {}
     try:
         addresses, own_gpus = zip(*on_all_ranks(describe), strict=True)
-        host = store_address(addresses)
+        host = on_all_ranks(lambda: place.rank or choose_address(addresses[0], addresses))[0]
         port = on_all_ranks(listen)[0]
         on_all_ranks(reach)
         on_all_ranks(connect)
@@ -147,29 +145,3 @@ def _start_beside(world: Group) -> ComputationModel | None:
             )
         return None
     return made["model"]  # type: ignore[no-any-return]
-
-
-def _addresses() -> Addresses:
-    """Only those that `GLOO_SOCKET_IFNAME` names, if it names any."""
-    named = os.environ.get("GLOO_SOCKET_IFNAME", "").replace(",", " ").split()
-    is_up = {name for name, state in psutil.net_if_stats().items() if state.isup}
-    return {
-        name: f"{found.address}/{found.netmask}"
-        for name, of_interface in psutil.net_if_addrs().items()
-        for found in of_interface
-        if found.family == socket.AF_INET and name in is_up and name in (named or is_up)
-    }
-
-
-def store_address(everyone: Sequence[Addresses]) -> str:
-    """Rank 0's address on the subnet of the most other hosts. One that they have too, as Docker's bridge, is no use."""
-    first, *others = (list(map(ipaddress.ip_interface, addresses.values())) for addresses in everyone)
-    if not (elsewhere := {frozenset(theirs) for theirs in others} - {frozenset(first)}):
-        return _LOOPBACK
-    if not (
-        candidates := [own for own in first if not own.is_loopback and not any(own in theirs for theirs in elsewhere)]
-    ):
-        raise SetupError("rank 0 has no IPv4 address of its own")
-    return str(
-        max(candidates, key=lambda own: sum(any(one.ip in own.network for one in theirs) for theirs in elsewhere)).ip
-    )

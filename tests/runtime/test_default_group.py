@@ -72,16 +72,6 @@ def test_if_one_rank_cannot_reach_the_store_all_go_on_and_it_is_said_once(pair):
     assert pair.run(check) == [1, 0]
 
 
-def test_the_store_listens_where_the_other_hosts_can_reach_it():
-    def host(number, cluster="10.1.0"):
-        own = {"wan": f"192.0.2.{number}/255.255.255.255", "eth": f"{cluster}.{number}/255.255.255.0"}
-        return {"lo": "127.0.0.1/255.0.0.0", "docker0": "172.17.0.1/255.255.0.0", **own}
-
-    assert default_group.store_address([host(1), host(1)]) == "127.0.0.1"
-    assert default_group.store_address([host(1), host(1), host(2)]) == "10.1.0.1"
-    assert default_group.store_address([host(1), host(2, "10.2.0")]) == "192.0.2.1"
-
-
 LIBRARIES = """
     import sys, torch, torchmetrics, compmodel as cm
 
