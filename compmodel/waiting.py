@@ -98,7 +98,7 @@ class Task[Result]:
         self._outcome = None, None
         if error:
             raise error
-        return result  # type: ignore[no-any-return]
+        return result  # type: ignore[return-value]
 
 
 class _Pool:

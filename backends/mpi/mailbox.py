@@ -1,6 +1,7 @@
 """The mail of the MPI backend, on a communicator of its own. It also frees those that all their members have closed."""
 
 import collections
+import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from compmodel.waiting import wait
 
 Board = tuple[int, int]
 """Names a model: the number of its job in this process, and its own within that job."""
+_BOARD = struct.Struct("<qq")
 # The standard promises this many tags. The first is the mailbox's own, and each job has one of the others.
 _TAGS, _OWN_TAG = 32768, 0
 
@@ -79,7 +81,7 @@ class Mailbox:
                 wait(is_empty, pause=0.01)
 
     def _tell(self, board: Board | None, readers: Iterable[int]) -> None:
-        own, data = self._communicator.rank, np.array(board or (), np.int64).tobytes()
+        own, data = self._communicator.rank, _BOARD.pack(*board) if board else b""
         self._sending += [self._communicator.Isend(data, peer, _OWN_TAG) for peer in readers if peer != own]
 
     def _count(self, board: Board, change: int) -> None:
@@ -98,8 +100,8 @@ class Mailbox:
                 data = np.empty(self._status.count, np.uint8).data
                 self._arriving.append((message.Irecv(data), tag, source, data))
             else:
-                message.Recv(data := bytearray(self._status.count))
-                if board := tuple(np.frombuffer(data, np.int64).tolist()):
-                    self._count(board, -1)
+                message.Recv(released := bytearray(self._status.count))
+                if released:
+                    self._count(_BOARD.unpack(released), -1)
                 else:
                     self._still_open.discard(source)

@@ -35,7 +35,7 @@ class CallFuture(Future[Any]):
 
             def wake(_: object) -> None:
                 with contextlib.suppress(RuntimeError):  # The loop has been closed.
-                    loop.call_soon_threadsafe(lambda: ended.done() or ended.set_result(None))
+                    loop.call_soon_threadsafe(lambda: None if ended.done() else ended.set_result(None))
 
             self.add_done_callback(wake)
             try:

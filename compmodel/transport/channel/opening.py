@@ -77,7 +77,7 @@ def open_channel(
             lacks,
             "" if model.mail else " There are no messages between hosts.",
         )
-    return problem
+    return str(problem)
 
 
 def _reach_neighbours(channel: SocketChannel, monitor: PeerMonitor) -> str | None:

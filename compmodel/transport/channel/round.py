@@ -7,6 +7,7 @@ that. Two ranks need one trip, and each payload reaches each rank once.
 import struct
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from compmodel import limits
@@ -58,9 +59,7 @@ class DirectRound:
                     with lock:
                         source.pump()
                 if not pieces or target.backlog:
-                    self.wait(
-                        call, {source, target}, lambda p=pieces, t=target, end=target.queued: p and t.written >= end
-                    )  # type: ignore[misc]
+                    self.wait(call, {source, target}, partial(_has_swapped, pieces, target, target.queued))
                 try:
                     their_key, their_wait, are_equal_there = _unpack(packet := pieces.popleft())
                 except IndexError:  # Another thread has ended the group.
@@ -104,3 +103,7 @@ class DirectRound:
                     (target, source, source.lane(self.lane).pieces, min(distance, self.size - distance))
                 )
         return self._stages
+
+
+def _has_swapped(pieces: Sequence[object], target: Link, end: int) -> bool:
+    return bool(pieces) and target.written >= end

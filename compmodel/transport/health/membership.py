@@ -53,7 +53,7 @@ class Departure(NamedTuple):
 class Members(Protocol):
     """A group, as the membership sees it."""
 
-    places: Sequence[int]
+    places: list[int]
     """The members' positions in the job."""
     left: dict[int, Departure]
 
