@@ -7,9 +7,10 @@ import itertools
 import numbers
 import operator
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType
+from types import FrameType, NoneType
 from typing import Any, Literal
 
 import torch
@@ -18,6 +19,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from compmodel.api import GroupLike
 from compmodel.errors import UsageError
 from compmodel.reporting import name_type
+from compmodel.runtime import session
 from compmodel.runtime.getters import device, get_world_size
 from compmodel.training import randomness
 from compmodel.training.data import map_style
@@ -247,7 +249,7 @@ class _Iterator:
                 current = self._begin(current.in_loop)
         if not current.is_open:
             raise StopIteration
-        if self._world_size != get_world_size():
+        if self._session() is not session.current.session and self._world_size != get_world_size():
             raise UsageError(
                 f"this pass began on {self._world_size} ranks, and there are now {get_world_size()}. To go on with the "
                 "rest of its epoch, call loader.load_state_dict(loader.state_dict())."
@@ -280,6 +282,8 @@ class _Iterator:
         start, steps = self._source.open(members, options)
         self._resources.callback(steps.close)
         self._world_size, self._queue = get_world_size(), _Queue(steps)
+        # Asking for the size in each step would be slow for a lone process, which looks for a launcher every time.
+        self._session: Callable[[], Any] = weakref.ref(job) if (job := session.current.session) else NoneType
         if self._loader is None:
             self._batches: Iterator[Any] = map(operator.attrgetter("items"), self._queue)
         else:

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from compmodel import tree
 from compmodel.api import all_gather, all_to_all
 from compmodel.training.data import partition
@@ -31,7 +33,8 @@ def share(batches: list[Any], held: Sequence[int], members: Members, fills: bool
     offset, outgoing = sum(sizes[: members.rank]), []
     for start, stop in itertools.pairwise(itertools.accumulate(pieces, initial=-offset)):
         outgoing.append([_take(batches[0], slice(start, stop))] if 0 <= start < sizes[members.rank] else [])
-    incoming = all_to_all(outgoing, group=members.group, tag=_TAG)
+    with torch.no_grad():  # The gradient of a piece is not to flow back to the rank that held it.
+        incoming = all_to_all(outgoing, group=members.group, tag=_TAG)
     return list(itertools.chain(*incoming)), members.size * pieces[members.rank] / sum(sizes)
 
 

@@ -15,6 +15,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from compmodel.api import all_gather, all_to_all, broadcast, scatter
 from compmodel.errors import MismatchError
 from compmodel.reporting import name_ranks
@@ -247,6 +249,7 @@ class _Buffers:
         error = self._errors.popleft() if rank == self._members.rank else None
         return self._members.spread_error(rank, error)
 
+    @torch.no_grad()  # A sample that requires grad stays a leaf.
     def take(self, moves: Sequence[tuple[int, int, int]], send: bool) -> list[Any]:
         """This rank's samples for a step."""
         members, parts = self._members, list(self.parts)

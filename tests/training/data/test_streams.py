@@ -56,6 +56,15 @@ def test_equal_streams_are_not_mistaken_for_different_ones(pair):
     assert pair.run(check) == [[[0, 1]], [[2, 3]]]
 
 
+def test_a_sample_that_requires_grad_arrives_as_a_leaf(pair):
+    def check():
+        samples = [torch.ones(2, requires_grad=True) for _ in range(2)]
+        ((sample,),) = cm.auto_dataloader(Listed(samples), 2, collate_fn=list)
+        return sample.is_leaf, sample.requires_grad
+
+    assert pair.run(check) == [(True, True)] * 2
+
+
 def test_only_the_first_rank_needs_the_stream(trio):
     def check():
         stream = [Stream(9), Stream(0), Stream(None)][cm.get_rank()]
