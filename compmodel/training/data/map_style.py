@@ -228,7 +228,7 @@ class DrawnOrder(FixedOrder):
         if not parts or parts[0].draw is None:
             drawn = self._draw(drawer.draw, members)
             parts = tuple(replace(new, unread=old.unread) for new, old in zip(drawn, parts or drawn, strict=True))
-        self._compare(parts[0].draw.indices, {}, members, options)  # type: ignore[union-attr]
+        self._compare(parts[0].draw.indices, {}, members, options)
         if not _goes_on(parts[0]):
             whole = [OrderPart.whole(part.size, part.draw) for part in parts]
             self._counted = (members.size, self.lengths()), self._count(whole, members)
