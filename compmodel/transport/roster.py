@@ -52,7 +52,7 @@ def introduce(
         if rank != monitor.rank and rank in pages and (handles := entries[rank].inbox)
     }
     channel = job.channel
-    if model.mail and not isinstance(channel, MailChannel):
+    if model.mail and len(piped) < len(monitor.peers) and not isinstance(channel, MailChannel):
         channel = MailChannel(model.mail, transport.meter)
     engine = MessageEngine(model, monitor, channel, inbox, piped, transport.meter)
     try:

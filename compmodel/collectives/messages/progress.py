@@ -14,7 +14,7 @@ from compmodel.collectives.messages.requests import AGAIN, ANSWER_SECONDS, Messa
 from compmodel.transport import interrupts
 from compmodel.transport.messages.engine import MessageEngine
 from compmodel.transport.messages.packets import Request
-from compmodel.waiting import pool
+from compmodel.waiting import Deadline, pool
 from compmodel.wire.buffers.cuda import on_own_stream
 
 _STOP_SECONDS = 2.0
@@ -88,17 +88,18 @@ class Progress:
 
     def cancel(self, call: MessageCall, future: MessageFuture) -> None:
         """Cancel its future, if the call has moved nothing or its message can go to the next receive."""
-        engine = self._engine
+        engine, is_receive, deadline = self._engine, type(call) is Receive, Deadline(ANSWER_SECONDS)
         with engine.lock:
-            if finish := not (call.is_done or call.number) and self._claim(call):
-                engine.abort(call, CancelledError())  # type: ignore[arg-type, unused-ignore]
-            else:
-                engine.withdraw(call, CancelledError())  # type: ignore[arg-type, unused-ignore]
+            finish = not call.is_matched and self._claim(call)
+            (engine.abort if finish and is_receive else engine.withdraw)(call, CancelledError())
         if finish:
+            call.has_news = False
+            while not (call.error or call.is_matched or deadline.has_passed()):  # Data has left, so the peer decides.
+                engine.sleep(call, limits.CHECK_SECONDS, is_open=False)
             self._run(call, finish, may_wait=False)
-        elif type(call) is Receive or not call.is_matched:  # The peer's answer is on its way, or the rest of the value.
+        elif is_receive or not call.is_matched:  # Another thread has it, and may be reading the rest of the value.
             concurrent.futures.wait([future], ANSWER_SECONDS)
-        if type(call) is Receive and future.take_back():
+        if is_receive and future.take_back():
             with engine.lock:
                 call.is_unwanted = True
                 engine.returned.append(call)
