@@ -1,5 +1,6 @@
 """Makes a module a replica. What is put on the module for that is left out of its copies."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -61,8 +62,11 @@ def attach(module: nn.Module, averager: Averager, shares_buffers: bool, is_wrapp
     replica = averager.add({name: p for name, p in named.items() if name not in skipped and can_learn(p)})
     replica.module = weakref.ref(module)
     keeper = _StateDictHook(averager, replica, same_contents(module).named_parameters)
-    undo = [lambda: averager.ending.forget(number), module.register_state_dict_pre_hook(keeper).remove]
-    number, _attached[module] = replica.number, undo
+    undo: list[Callable[[], None]] = [
+        functools.partial(averager.ending.forget, replica.number),
+        module.register_state_dict_pre_hook(keeper).remove,
+    ]
+    _attached[module] = undo
     if shares_buffers and (buffers := SharedBuffers(module, skipped)).places:
         replica.buffers = buffers
         if not is_wrapped:

@@ -1,7 +1,6 @@
 """`auto_model`, `auto_optim` and `no_sync`: data-parallel training, the same on every backend."""
 
 import contextlib
-import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -206,7 +205,8 @@ def _is_sharded(name: str, parameter: torch.Tensor, members: Group) -> bool:
 def group_averaging(model: nn.Module) -> GroupLike:
     """The group over which a model's gradients are averaged, or `None` for the whole job."""
     wrappers = [layer.process_group for layer in layers(model) if isinstance(layer, DistributedDataParallel)]
-    return next(itertools.chain((w.group for w in look_up(model.parameters()) if w), wrappers), None)
+    groups: list[GroupLike] = [watched.group for watched in look_up(model.parameters()) if watched]
+    return next(iter(groups or wrappers), None)
 
 
 @contextlib.contextmanager

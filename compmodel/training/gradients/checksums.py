@@ -61,8 +61,11 @@ def _crc(tensor: torch.Tensor) -> int:
 
 
 def _words(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.detach().resolve_conj().contiguous().view(-1)
-    return flat.view(_INTEGERS.get(flat.itemsize, torch.int32)) if len(flat) else flat.new_zeros(1, dtype=torch.int32)
+    flat: torch.Tensor = tensor.detach().resolve_conj().contiguous().view(-1)
+    if not len(flat):
+        return flat.new_zeros(1, dtype=torch.int32)
+    dtype: torch.dtype = _INTEGERS.get(flat.itemsize, torch.int32)
+    return flat.view(dtype)
 
 
 def _fletcher(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import gc
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -37,11 +37,11 @@ class AveragedModel(DistributedDataParallel):
         Joinable.__init__(self)
         vars(self).update(DDP_OPTIONS | options)
         self.module, self._averager, self._replica, self._options = module, averager, replica, options
-        self.process_group = options.get("process_group") or dist.group.WORLD
+        self.process_group = cast("Any", options.get("process_group") or dist.group.WORLD)
         self.device = next(module.parameters()).device
         self.device_type, self.use_side_stream_for_tensor_copies = self.device.type, True
         self.device_ids = None if self.device_type == "cpu" or not self.device_ids else [self.device.index]
-        self.output_device = self.device_ids and self.device_ids[0]
+        self.output_device = self.device_ids[0] if self.device_ids else None
         self.broadcast_buffers = self.forward_sync_buffers = replica.buffers is not None
         self.parameters_to_ignore = set(torch_private.ddp_ignored_names(module))
         self.require_forward_param_sync = self._is_first_forward = True
@@ -55,10 +55,11 @@ class AveragedModel(DistributedDataParallel):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is no replica, so it is a plain DDP."""
-        return functools.partial(DistributedDataParallel, **self._options | {"init_sync": False}), (self.module,)
+        options: dict[str, Any] = self._options | {"init_sync": False}
+        return functools.partial(DistributedDataParallel, **options), (self.module,)
 
     @property
-    def require_backward_grad_sync(self) -> bool:  # type: ignore[override]
+    def require_backward_grad_sync(self) -> bool:
         """False in `no_sync`. Programs also set it."""
         return not self._replica.is_paused
 
@@ -132,7 +133,7 @@ class AveragedModel(DistributedDataParallel):
         reducer.hook, reducer.is_outdated, reducer.early = functools.partial(hook, state), True, 0
 
     @contextlib.contextmanager
-    def join(  # type: ignore[override]
+    def join(
         self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
     ) -> Iterator[None]:
         """As DDP's. A rank that has left the block waits in a checked call, which torch's would not."""
@@ -199,5 +200,5 @@ def outside_the_programs_ddps(parameters: list[torch.Tensor]) -> list[torch.Tens
     return outside()
 
 
-def _ddp_classes(base: type = DistributedDataParallel) -> list[type]:
+def _ddp_classes(base: type[Any] = DistributedDataParallel) -> list[type]:
     return [base, *(cls for subclass in base.__subclasses__() for cls in _ddp_classes(subclass))]

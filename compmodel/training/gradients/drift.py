@@ -109,7 +109,7 @@ class Drift:
                 record.averaged = nothing
             elif record.averaged() is not gradient:
                 unaveraged.append(record)
-            elif version(gradient) != record.averaged_version:
+            elif version(gradient) != record.averaged_version:  # type: ignore[arg-type]
                 changed.append(record)
         if suspects := unaveraged or changed:
             deferred = self._check_gradients(watched, gradients, suspects[0], by_norm=not unaveraged) * len(suspects)
