@@ -67,7 +67,9 @@ def _stepper(optimizer: torch.optim.Optimizer, group: GroupLike) -> Callable[...
         usage = api.all_reduce(
             np.fromiter(map(usage_of, parameters), np.int8), "max", group=group, tag="used parameters"
         )
-        average_gradients([pair for pair in zip(parameters, usage, strict=True) if pair[1]], group_of(group), None)
+        average_gradients(
+            [pair for pair in zip(parameters, usage.tolist(), strict=True) if pair[1]], group_of(group), None
+        )
         optimizer.step()
 
     return step

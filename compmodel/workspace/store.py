@@ -128,7 +128,9 @@ class Workspace(Composite):
         """
         first = ranks_of(group)[0]
         is_source = get_rank() == (first if src is None else src)
-        state = api.broadcast(self.state_dict() if is_source else None, src, group=group, tag="sync", timeout=timeout)
+        with torch.no_grad():
+            own = self.state_dict() if is_source else None
+            state = api.broadcast(own, src, group=group, tag="sync", timeout=timeout)
         if not is_source:
             self._check_tracked(state["tracked"], "the source's workspace", "Track the same objects on every rank.")
             self.load_state_dict(state)

@@ -6,11 +6,14 @@ import re
 
 import numpy as np
 import torch
+from support import BACKEND
 from torch import nn
 
 import compmodel as cm
 
 SAMPLES, EPOCHS = 44, 3
+# XLA's ranks are threads here, which draw from the same global generators in no fixed order.
+NOISE = float(BACKEND != "xla")
 
 
 class Augmented(torch.utils.data.Dataset):
@@ -19,7 +22,7 @@ class Augmented(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         noise = torch.randn(4) + random.random() + np.random.rand()
-        return index, torch.arange(4.0) * index / SAMPLES + noise / 10
+        return index, torch.arange(4.0) * index / SAMPLES + NOISE * noise / 10
 
 
 class Interrupted(Exception):
@@ -33,13 +36,17 @@ def train(folder, stop_at=None, batch_size=6, workers=0, stop_by="error"):
         Augmented(),
         batch_size=batch_size,
         shuffle=True,
+        seed=None if NOISE else 1,
         num_workers=workers,
         **({"multiprocessing_context": "fork"} if workers else {}),
     )
-    model = cm.auto_model(nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.3), nn.Linear(8, 1)))
+    model, start = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.3 * NOISE), nn.Linear(8, 1)), torch.Generator()
+    for parameter in model.parameters():
+        nn.init.uniform_(parameter, -0.5, 0.5, start)
+    model = cm.auto_model(model)
     optimizer = cm.auto_optim(torch.optim.AdamW(model.parameters(), 0.01))
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5)
-    scaler = torch.amp.GradScaler(cm.device().type, growth_interval=3)
+    scaler = torch.amp.GradScaler(cm.device().type, growth_interval=3, enabled=BACKEND != "xla")
     members = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler, "loader": loader}
     steps, losses = [], []
     try:
@@ -48,7 +55,11 @@ def train(folder, stop_at=None, batch_size=6, workers=0, stop_by="error"):
                 for window in cm.accumulate(loader, model, 2):
                     seen = []
                     for (indices, inputs), weight in window:
-                        loss = (model(inputs.to(cm.device())) - random.random() - np.random.rand()).square().mean()
+                        loss = (
+                            (model(inputs.to(cm.device())) - NOISE * (random.random() + np.random.rand()))
+                            .square()
+                            .mean()
+                        )
                         scaler.scale(loss * weight).backward()
                         seen += indices.tolist()
                     scaler.step(optimizer)
@@ -60,7 +71,7 @@ def train(folder, stop_at=None, batch_size=6, workers=0, stop_by="error"):
                     state.commit(force=state["step"] == stop_at)
                     if state["step"] == stop_at:
                         if stop_by == "error":
-                            next(model.parameters()).data.add_(torch.rand(()).item())  # Half of the next step.
+                            next(model.parameters()).data.add_(1)  # Half of the next step.
                             raise Interrupted
                         break
                 else:
@@ -69,7 +80,8 @@ def train(folder, stop_at=None, batch_size=6, workers=0, stop_by="error"):
         cm.barrier()
     members["model"] = cm.unwrap(model)
     end = {name: member.state_dict() for name, member in members.items()}
-    return steps, copy.deepcopy(end | {"losses": losses, "draws": [random.random(), np.random.rand(), torch.rand(1)]})
+    draws = [NOISE * draw for draw in (random.random(), np.random.rand(), torch.rand(1))]
+    return steps, copy.deepcopy(end | {"losses": losses, "draws": draws})
 
 
 def linear(value=1.0, width=2):
