@@ -41,6 +41,7 @@ class Chunk(NamedTuple):
 class _Opening(NamedTuple):
     seed: int
     """This reader's."""
+    order_seed: int | None
     shared_seed: int
     epoch: int
     cursor: Cursor
@@ -85,7 +86,10 @@ class Stream:
         options = {**options, "num_workers": workers, "pin_memory": False}
         seed, epoch = start.seed_for(place[0]) if part.seed is None else part.seed, start.epoch
         openings = [
-            (size * (worker >= part.turn), _Opening(seed, start.seed, epoch, cursor, *place, self.loads))
+            (
+                size * (worker >= part.turn),
+                _Opening(seed, part.order_seed, start.seed, epoch, cursor, *place, self.loads),
+            )
             for worker, cursor in enumerate(part.cursors)
         ]
         ended: set[int] = set()
@@ -158,7 +162,10 @@ class _Reader:
         if self._samples is None or (self._can_seek and self._history.reader != id(self)):
             self._has_ended = True
             self._seed = derive_seed(self._opening.seed, worker) + self._opening.epoch
-            self._randomness = randomness.Private(self._seed)
+            order_seed = self._opening.order_seed
+            self._randomness = randomness.Private(
+                self._seed if order_seed is None else derive_seed(order_seed, worker) + self._opening.epoch
+            )
             with self._randomness:
                 self._samples = self._open(worker, info.num_workers if info else 1)
             self._has_ended = False
@@ -192,7 +199,7 @@ class _Reader:
         return Chunk(samples, worker, end, self._has_ended)
 
     def _open(self, worker: int, workers: int) -> Iterator[Any]:
-        _, seed, epoch, _, rank, ranks, loads = self._opening
+        _, order_seed, seed, epoch, _, rank, ranks, loads = self._opening
         if isinstance(self.dataset, IterDataPipe):  # What torch's loader does for these.
             graph_settings.apply_sharding(self.dataset, workers * ranks, worker * ranks + rank)
             graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(seed + epoch))
@@ -210,6 +217,9 @@ class _Reader:
             samples = self._resume(cursor.snapshot, cursor.snapshot_offset, epoch)
         else:
             samples = self.seek(None, epoch) if self._can_seek else iter(self.dataset)
+            if order_seed is not None:
+                samples = _started(samples)
+                self._seed_at(0)
         history.unfinished, failure = (epoch, loads) if self._can_seek else None, None
         saved, again = cursor.head.split()[: cursor.offset] if self._checks and not cursor.snapshot else [], []
         for offset in range(cursor.snapshot_offset, cursor.offset):

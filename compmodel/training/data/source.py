@@ -3,9 +3,11 @@
 import threading
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+import torch
 
 from compmodel.api import GroupLike, all_gather, broadcast
 from compmodel.errors import MismatchError, UsageError
@@ -54,13 +56,18 @@ class Source(ABC):
         self._members = self._made_for = members = Members.of(settings.group)
         self._thread = threading.get_ident()
         self.members()
-        self._lengths: list[tuple[int | None, ...]] = []
+        self._lengths: Sequence[tuple[int | None, ...]] = ()
         """With `split="none"`, each rank's `lengths`."""
-        seeds = [seed]
+        seeds: Sequence[int] = [seed]
+        programs: Sequence[int] = [0]
         if settings.split == "none":
             # `len(loader)` depends on the other ranks' data, and one rank alone may ask for it.
-            reports = all_gather((seed, self.lengths()), group=members.group, tag="new loader with split='none'")
-            seeds, self._lengths = [report[0] for report in reports], [report[1] for report in reports]
+            mine = seed, torch.initial_seed(), self.lengths()
+            seeds, programs, self._lengths = zip(
+                *all_gather(mine, group=members.group, tag="new loader with split='none'"), strict=True
+            )
+        # The seeds that torch chooses by itself are 64 random bits, and so lie far apart.
+        self._is_seeded_by_rank = 0 < max(programs) - min(programs) < 2**32
         self.progress = Progress(Position(seeds[0], len(set(seeds)) > 1))
 
     @abstractmethod

@@ -16,6 +16,7 @@ VERSION = 2
 SEEDS = 1 << 63
 _EXACT_IN_A_DOUBLE = 1 << 53
 _FIELDS = {"version", "kind", "presplit", "length", "seed", "seed_per_rank", "epoch", "parts"}
+_PART_SEEDS = ("seed", "order_seed")
 _FIELDS_V1 = {"seed", "epoch", "step", "order"}
 _CONTAINERS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 
@@ -95,11 +96,13 @@ class StreamPart:
     """The worker that gives the next sample."""
     seed: int | None = None
     """What its random numbers follow from, if that is not the position's seed for its rank."""
+    order_seed: int | None = None
+    """What they follow from up to its first sample, if the ranks are to draw alike there."""
 
     def dump(self) -> dict[str, Any]:
         """The stored form."""
         stored = {"cursors": [dict(vars(cursor)) for cursor in self.cursors], "turn": self.turn}
-        return stored if self.seed is None else {**stored, "seed": str(self.seed)}
+        return stored | {name: str(seed) for name in _PART_SEEDS if (seed := getattr(self, name)) is not None}
 
     @classmethod
     def parse(cls, stored: Mapping[str, Any]) -> "StreamPart":
@@ -113,8 +116,8 @@ class StreamPart:
             if not isinstance(head := cursor.get("head", ""), str):
                 raise ValueError(f"head={head!r} is not a string")
             cursors.append(Cursor(offset, cursor["snapshot"] if snapshot_offset else None, snapshot_offset, head))
-        seed = _parse_seed(stored["seed"]) if "seed" in stored else None
-        return cls(tuple(cursors), whole_number("turn", stored["turn"], len(cursors)), seed)
+        seeds = (_parse_seed(stored[name]) if name in stored else None for name in _PART_SEEDS)
+        return cls(tuple(cursors), whole_number("turn", stored["turn"], len(cursors)), *seeds)
 
 
 @dataclass(frozen=True)

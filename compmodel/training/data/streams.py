@@ -53,7 +53,12 @@ class StreamSource(Source):
         if not parts:
             workers = all_gather(max(options["num_workers"], 1), group=members.group, tag="workers of a stream")
             cursors = [(Cursor(),) * count for count in workers]
-            own = (StreamPart(one, seed=randomness.derive("stream", start.seed, n)) for n, one in enumerate(cursors))
+            # A stream may shuffle before it takes its rank's part. Ranks in other orders would lose samples.
+            order_seed = None if start.seed_per_rank or self._is_seeded_by_rank else start.seed
+            own = (
+                StreamPart(one, 0, randomness.derive("stream", start.seed, n), order_seed)
+                for n, one in enumerate(cursors)
+            )
             parts = tuple(own) if self.is_presplit else (StreamPart(cursors[0]),)
         return start, self._steps(start, parts, members, options)
 
@@ -297,4 +302,4 @@ class _Buffers:
                 reports.appendleft((size - count, worker, end))
                 cursors[worker], turn = replace(before, offset=end.offset - (size - count), head=end.head), worker
             count -= min(size, count)
-        return StreamPart(tuple(cursors), turn, part.seed)
+        return replace(part, cursors=tuple(cursors), turn=turn)
