@@ -16,13 +16,16 @@ import torch
 import torch.distributed as dist
 
 from compmodel import torch_private
+from compmodel.collectives.call import Call
 from compmodel.collectives.group import Group
-from compmodel.collectives.ops.all_gather import ALL_GATHER
+from compmodel.collectives.ops.all_gather import ALL_GATHER, all_gather_now
 from compmodel.errors import SetupError
 from compmodel.model import ComputationModel
+from compmodel.reporting import call_site
 from compmodel.runtime import registry
 from compmodel.topology import Launch
 from compmodel.transport.channel.addresses import choose_address, own_addresses
+from compmodel.transport.health.activity import Line
 
 # For ranks that are all known to be there.
 _REACHING = timedelta(seconds=20)
@@ -87,13 +90,16 @@ def _give_way_from_now_on() -> None:
 def _start_beside(world: Group) -> ComputationModel | None:
     """A model of gloo or NCCL, whose ranks meet in a store that rank 0 opens. If one rank fails, all go on without."""
     place = world.comm.model.topology
+    # It is part of joining, so it has no number among the program's calls.
+    call = Call(world, world.comm, world.timeout)
+    call.line, call.signature = Line("initialize", call_site(), None), world.comm.sign(ALL_GATHER, "torch's group")
 
     def on_all_ranks(step: Callable[[], Any]) -> list[Any]:
         try:
             outcome: tuple[Any, str | None] = step(), None
         except (OSError, RuntimeError) as error:
             outcome = None, f"on rank {place.rank}, {str(error).partition('\n')[0]}"
-        results, errors = zip(*world.run(ALL_GATHER, ("torch's default group",), outcome), strict=True)
+        results, errors = zip(*all_gather_now(call, outcome), strict=True)
         if any(errors):
             raise SetupError(next(filter(None, errors)))
         return list(results)

@@ -1,9 +1,11 @@
 """Live ranks for tests. Starting a rank costs seconds, so the processes are kept, and only the job is started anew."""
 
+import logging
 import os
 from collections.abc import Callable
 from typing import Any
 
+from compmodel.errors import MismatchError
 from compmodel.runtime import session
 from compmodel.runtime.pool import RankPool
 
@@ -28,13 +30,20 @@ class Ranks:
 
     def restart(self, shared_memory: bool = True, **options: Any) -> None:
         """Finalize, and initialize again with `options`, so that nothing is left of an earlier test's groups."""
-        self.run(session.finalize)
+        self.run(_end_earlier_job)
         self.run(_initialize, self.backend, shared_memory, options)
 
     def close(self) -> None:
         """End the processes."""
         if self._pool is not None:
             self._pool.close()
+
+
+def _end_earlier_job() -> None:
+    try:
+        session.finalize()
+    except MismatchError as error:  # The test that is starting is not to blame.
+        logging.getLogger("compmodel").warning("compmodel: an earlier test has left its replicas apart: %s", error)
 
 
 def _initialize(backend: str, shared_memory: bool, options: dict[str, Any]) -> None:
