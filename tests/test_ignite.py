@@ -160,6 +160,7 @@ def test_on_horovod_inputs_stay_as_they_are_and_gradients_flow(pair):
         return comparable([*seen, idist.broadcast(mine), mine])
 
     def check():
+        dist.destroy_process_group()  # Without the plugin, Ignite prefers torch's default group to Horovod.
         idist.sync()
         assert idist.model_name() == "horovod-dist"
         expected = conventions()
@@ -231,7 +232,7 @@ def test_training_and_checkpoints(two, has_ddp, tmp_path):
         return trainer
 
     def check():
-        if dist.is_initialized() and not has_ddp:
+        if cm.backend() == "gloo" and not has_ddp:
             restart_without_ddp()
         x, y, alone = noise(8, 4), noise(8, 2, seed=1), mlp()
         train(alone, torch.optim.Adam(alone.parameters(), 0.1), list(zip(x.split(4), y.split(4), strict=True)))
