@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from support import needs_fsdp2
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -108,7 +107,6 @@ def test_what_is_no_group(four):
     assert four.run(check) == [4] * 4
 
 
-@needs_fsdp2
 def test_a_dtensor_in_a_reduction_is_its_whole_value(four):
     def check():
         model, alone, mesh = network(0), network(0), square_mesh()

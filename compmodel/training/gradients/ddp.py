@@ -49,6 +49,8 @@ class AveragedModel(DistributedDataParallel):
         reducer = replica.reducer
         if megabytes := options.get("bucket_cap_mb_list") or list(filter(None, [options.get("bucket_cap_mb")])):
             reducer.capacities = [int(size * limits.MIB) for size in megabytes]
+        elif self.device_type == "cpu":  # The pass stands still during a meeting, so a small first bucket is a loss.
+            reducer.capacities = reducer.capacities[-1:]
         self.bucket_bytes_cap, reducer.uses_views = reducer.capacities[-1], self.gradient_as_bucket_view
         if self.device_type == "cuda" and "nccl" in dist.get_backend_config(self.process_group):
             reducer.nccl = self.process_group

@@ -393,7 +393,7 @@ def channels_last_and_a_large_layer(run):
 
 
 @pattern
-def layers_of_more_than_a_bucket_and_an_empty_one(run):
+def large_layers_and_an_empty_one(run):
     def forward(layers, x, rank, step):
         hidden = layers[1](layers[0](x).tanh() / 10)
         return layers[2](hidden.tanh() / 20 if rank != step else layers[0](x) / 20) + layers[3](x).sum()

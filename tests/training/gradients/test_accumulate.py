@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-from support import needs_fsdp2
 from torch.nn.parallel import DistributedDataParallel
 from training.helpers import calls_made, mlp, noise, on_gloo, start
 
@@ -96,7 +95,7 @@ def sharded(model):
 
 
 @on_gloo
-@pytest.mark.parametrize("wrap", [DistributedDataParallel, pytest.param(sharded, marks=needs_fsdp2)])
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, sharded])
 def test_tokens_under_torchs_wrappers(rank_pools, wrap):
     start(rank_pools, 2, "shm").run(tokens, wrap)
 

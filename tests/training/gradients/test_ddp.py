@@ -7,7 +7,6 @@ import sys
 
 import pytest
 import torch
-from support import needs_fsdp2
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
@@ -213,7 +212,6 @@ def test_a_step_makes_one_python_call_for_each_parameter_and_two_collectives(pai
     assert pair.run(lambda: calls(30) - calls(5)) == [50, 50]
 
 
-@needs_fsdp2
 def test_no_sync_on_fsdp2(rank_pools):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
