@@ -65,7 +65,7 @@ def _words(tensor: torch.Tensor) -> torch.Tensor:
     if not len(flat):
         return flat.new_zeros(1, dtype=torch.int32)
     dtype: torch.dtype = _INTEGERS.get(flat.itemsize, torch.int32)
-    return flat.view(dtype)
+    return flat.view(dtype)  # type: ignore[no-any-return]
 
 
 def _fletcher(tensor: torch.Tensor) -> torch.Tensor:
