@@ -1,7 +1,6 @@
 """Finds a tensor that differs between the ranks, without sending those that do not."""
 
 import array
-import functools
 import hashlib
 import marshal
 import zlib
@@ -65,13 +64,13 @@ def _words(tensor: torch.Tensor) -> torch.Tensor:
     if not len(flat):
         return flat.new_zeros(1, dtype=torch.int32)
     dtype: torch.dtype = _INTEGERS.get(flat.itemsize, torch.int32)
-    return flat.view(dtype)  # type: ignore[no-any-return]
+    return flat.view(dtype)
 
 
 def _fletcher(tensor: torch.Tensor) -> torch.Tensor:
     """In blocks. It depends on the order of the elements."""
     sums = [block.cumsum(0, dtype=torch.int32).sum() for block in _words(tensor).split(_BLOCK_ELEMENTS)]
-    return functools.reduce(torch.add, sums)
+    return torch.stack(sums).sum()
 
 
 def word_sum(tensor: torch.Tensor) -> torch.Tensor:
