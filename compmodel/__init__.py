@@ -68,7 +68,7 @@ if torch.distributed.is_available():
     register()
     del register
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CheckpointError",
