@@ -18,7 +18,7 @@ FRAME_BYTES = 8 * KIB
 # What one step of a broadcast or all_gather moves over a backend. Other steps are a few times as long.
 CHUNK_BYTES = 8 * MIB
 # The longest step that a few hosts send each other directly. The engine takes longer ones.
-DIRECT_BYTES = 4 * MIB
+DIRECT_BYTES = 8 * MIB
 # Strided views and device tensors are copied through blocks of this size.
 STAGE_BYTES = 8 * MIB
 # In a broadcast, a string of more characters than this leaves its container and travels in parts.

@@ -12,6 +12,8 @@ from compmodel.wire.messages import Message
 Stages = Iterator[bool]
 """Work that yields whenever it has started a step, and waits for that step when it is resumed."""
 MOST_REDUCE_STEPS = 2
+# A shorter tensor is quicker to copy than to give a call of the kernel.
+_PIECE_BYTES = 1 << 14
 
 
 def discarding(path: DataPath) -> Stream:
@@ -70,7 +72,13 @@ def reduce(
         out_count = count * kernel.out_size // kernel.in_size
         spans = without_gc(source.take, count)
         outputs = without_gc(sink.take, out_count) if sink else []
-        if not path.reduce(call, spans, outputs, kernel, root):
+        if path.reduce(call, spans, outputs, kernel, root):
+            continue
+        if path.size == 2 and path.overlap_bytes and root is None and count == out_count:
+            sources, sinks, size = Stream(spans), Stream(outputs), 2 * path.overlap_bytes
+            sizes = (min(size, count - first) for first in range(0, count, size))
+            pipeline(_swap_in_pieces(path, call, sources.take(n), sinks.take(n), kernel) for n in sizes)
+        else:
             out = path.contiguous(outputs, copy=False) if sink else path.scratch(out_count)
             pipeline(reduce_in_stages(path, call, *segment, kernel, root) for segment in _segments(path, spans, out))
             if len(outputs) > 1:
@@ -148,6 +156,22 @@ def _swap_and_reduce(
         parts[root] = path.contiguous(spans)
     if root in (None, path.rank):
         kernel(parts, out)
+
+
+def _swap_in_pieces(path: DataPath, call: CallInfo, spans: list[Span], outputs: list[Span], kernel: Kernel) -> Stages:
+    """As `_swap_and_reduce`, but long tensors are sent and reduced where they lie."""
+    lengths = list(map(len, spans))
+    theirs, joined = path.scratch(nbytes := sum(lengths)), outputs
+    if lengths != list(map(len, outputs)) or nbytes < (len(lengths) - 1) * _PIECE_BYTES:
+        spans, joined = [path.contiguous(spans)], [path.contiguous(outputs, copy=False)]
+    step = path.all_gather(call, spans, [nbytes] * 2, [[theirs]] * 2)
+    yield True
+    step()
+    for own, out in zip(spans, joined, strict=True):
+        other, theirs = theirs[: len(own)], theirs[len(own) :]
+        kernel([other, own] if path.rank else [own, other], out)
+    if len(joined) < len(outputs):
+        unpack(joined[0], outputs)
 
 
 def _reduce_scatter_and_gather(

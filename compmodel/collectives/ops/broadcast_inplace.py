@@ -42,7 +42,11 @@ def broadcast_inplace(call: Call, value: Any) -> Finish:
     devices: list[str | None] = [layout.specs[index].device for index in dense]  # type: ignore[union-attr]
     arrays = _plain(leaves, dense)
     nbytes = sum([array.nbytes for array in arrays])
-    inline = layout.is_canonical and nbytes <= limits.INLINE_BYTES and devices.count("cpu") == len(devices)
+    inline = (
+        layout.is_canonical
+        and (nbytes <= limits.INLINE_BYTES or nbytes <= call.comm.round.capacity(root))
+        and devices.count("cpu") == len(devices)
+    )
     key = _key(call.signature.key, layout.key, (aliases and digest(aliases)) or None)
     payloads = call.agree_on_layout(key, joined(arrays, nbytes) if inline and is_root else b"", root)
     followed = layout.differentiable

@@ -12,7 +12,7 @@ from compmodel.transport.channel.base import neighbours
 from compmodel.transport.channel.link import Lane, Link
 from compmodel.transport.channel.round import DirectRound
 from compmodel.transport.health.monitor import CallInfo
-from compmodel.transport.path import Kernel, Outputs, Step
+from compmodel.transport.path import Kernel, Outputs, Step, aligned_part
 from compmodel.wire.buffers.streams import Span, unpack
 
 _STEP = b"a step.."
@@ -27,6 +27,8 @@ class DirectPath(BackendPath):
         self._round = over
         are_all_linked = len(neighbours(0, self.size)) == self.size - 1
         self._pairwise_bytes = limits.DIRECT_BYTES if are_all_linked else 0
+        if are_all_linked:  # Short segments are reduced while they are still in the cache.
+            self.overlap_bytes = aligned_part(limits.SLOT_BYTES, 2)
 
     def all_gather(self, call: CallInfo, spans: Sequence[Span], sizes: Sequence[int], outputs: Outputs) -> Step:
         senders = sum(map(bool, sizes))

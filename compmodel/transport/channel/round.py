@@ -22,7 +22,8 @@ from compmodel.wire.messages import Message
 # The call's key, the longest wait, and whether the keys that the sender has heard of are equal.
 _HEADER = struct.Struct("<8sI?3x")
 _HEADER_BYTES, _pack, _unpack = _HEADER.size, _HEADER.pack, _HEADER.unpack_from
-_INLINE_SENDERS = 8
+# For all senders together. Up to that, copying a payload costs less than another trip.
+_INLINE_FACTOR = 4
 
 
 class DirectRound:
@@ -38,7 +39,7 @@ class DirectRound:
     @staticmethod
     def capacity_among(size: int, root: int | None) -> int:
         """As `capacity`, for a round of `size` ranks."""
-        return limits.INLINE_BYTES * _INLINE_SENDERS // max(size if root is None else 1, _INLINE_SENDERS)
+        return _INLINE_FACTOR * limits.INLINE_BYTES // max(size if root is None else 2, 2)
 
     def capacity(self, root: int | None) -> int:
         return self.capacity_among(self.size, root)

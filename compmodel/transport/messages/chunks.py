@@ -73,7 +73,12 @@ class LaneWriter:
                     if not send.is_matched:
                         send.cost, connection.cost = send.cost + count, connection.cost + count
                     connection.link.stream(FIRST_MESSAGE + send.number, spans)
-                    connection.link.detach()  # The spans last only until the next are taken.
+                    # The spans last only until the next are taken. A quick link takes them sooner than they are copied.
+                    for _ in self._engine.spins:
+                        if not connection.link.backlog:
+                            break
+                        connection.link.pump()
+                    connection.link.detach()
             self._written, size = self._written + count, size - count
 
     def flush(self) -> None:

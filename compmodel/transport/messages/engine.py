@@ -75,7 +75,7 @@ class MessageEngine:
         self._inbox, self._piped, self._meter = inbox, piped, meter
         self._channel = channel if len(piped) < len(monitor.peers) else None
         self.reaches_all = bool(self._channel) or len(piped) == len(monitor.peers)
-        self._spins = range(_SPINS if meter else 0)
+        self.spins = range(_SPINS if meter else 0)
         self.lock = self._channel.lock if self._channel else threading.RLock()
         self._numbers, self._wakers = itertools.count(1), [Waker(), Waker()]  # The program's, and one for async calls.
         self._eager_limit = 4 * limits.INLINE_BYTES
@@ -86,6 +86,8 @@ class MessageEngine:
         self._open_offers: dict[tuple[Connection, int], Offer] = {}
         """Those that the sender may still cancel."""
         self._is_used = False
+        self._taker: Request | None = None
+        """The receive whose thread is reading, in `take_next`."""
         if self._channel:
             self._channel.handlers[PACKETS] = lambda link, packet: self._dispatch(packet, len(packet))
         self._reporter.sources.add(self)
@@ -196,25 +198,25 @@ class MessageEngine:
     def take_next(self, receive: Request) -> bytes | None:
         """Before `post_receive`: spin for a packet, and return its message if that is eager and can only be this one's.
 
-        Most receives on one host are such, and this spares them the queues.
+        Most receives are such, and this spares them the queues.
         """
-        connection = receive.connection
-        if not ((inbox := self._inbox) and connection.is_local):
-            return None
-        buffer, read, self._is_used = inbox.buffer, inbox.pipe.readinto, True
-        for _ in self._spins:
+        connection, inbox, self._is_used = receive.connection, self._inbox, True
+        if not connection.is_local and self._channel:
+            self._channel.is_used = True
+        for _ in self.spins:
             with self.lock:
                 if self._offers or self._receives or self.failure or self.returned:
                     break
-                if end := read(buffer):
-                    kind, flag, peer, number, key, size, slot = _unpack(buffer)
-                    is_whole = kind == OFFER and flag and end == _HEADER_BYTES + size and slot == NO_SLOT
-                    if is_whole and key == receive.key and peer == connection.peer:
-                        connection.post(_pack(ACK, False, self.rank, number, NO_KEY, 0, NO_SLOT))
-                        connection.acks_sent += 1
-                        receive.taken = connection, number, (message := bytes(buffer[_HEADER_BYTES:end]))
-                        return message
-                    self._dispatch(buffer, end)
+                try:
+                    self._taker = receive
+                    if not (inbox and connection.is_local):
+                        connection.link.pump()
+                    elif size := inbox.pipe.readinto(inbox.buffer):
+                        self._dispatch(inbox.buffer, size)
+                finally:
+                    self._taker = None
+                if receive.taken:
+                    return receive.taken[2]  # type: ignore[no-any-return]
         return None
 
     def take_back(self) -> None:
@@ -243,7 +245,7 @@ class MessageEngine:
     def spin(self, request: Request) -> bool:
         """Handle packets for a moment, and say whether `request` has news."""
         connection = request.offer.connection if request.offer else request.connection
-        for _ in self._spins:
+        for _ in self.spins:
             if request.has_news:
                 break
             self.progress(connection)
@@ -252,7 +254,7 @@ class MessageEngine:
     def sleep(self, request: Request, seconds: float, is_open: bool = True, waited: float = 0.0) -> bool:
         """The same for up to `seconds`, and without using the processor. With `is_open`, signal handlers may run."""
         if self._meter:
-            self._spins = range(_BUSY_SPINS if self._meter.is_busy() else _SPINS)
+            self.spins = range(_BUSY_SPINS if self._meter.is_busy() else _SPINS)
         with self.lock:
             waker = request.waker = self._wakers.pop() if self._wakers else Waker()
         try:
@@ -421,10 +423,19 @@ class MessageEngine:
                     if send.is_written and not send.slots:
                         self._retire(send)
                     self.tell(send)
-            elif kind == OFFER:
-                self._on_offer(Offer(connection, number, key, bytes(payload) if flag else None, next(self._numbers)))
-            else:
+            elif kind != OFFER:
                 self._on_rare(kind, connection, number, payload)
+            elif (
+                flag
+                and (taker := self._taker)
+                and (taker.connection, taker.key) == (connection, key)
+                and not self._offers
+            ):
+                self._taker, taker.taken = None, (connection, number, bytes(payload))
+                connection.acks_sent += 1
+                connection.post(_pack(ACK, False, self.rank, number, NO_KEY, 0, NO_SLOT))
+            else:
+                self._on_offer(Offer(connection, number, key, bytes(payload) if flag else None, next(self._numbers)))
 
     def _on_offer(self, offer: Offer, is_again: bool = False) -> None:
         receives, key, connection = self._receives, offer.key, offer.connection
