@@ -60,8 +60,6 @@ def restore_limits():
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
-needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch has no FSDP2 on a CPU")
-
 
 def gpu_ranks(rank_pools, size, backend, shared_memory=True):
     """Live ranks on this machine's GPUs, however few those are."""

@@ -15,7 +15,6 @@ from support import BACKEND
 import compmodel as cm
 
 pytestmark = pytest.mark.every_backend
-HAS_MESSAGES = BACKEND not in ("horovod", "xla")
 
 
 def test_results_come_in_order_from_any_kind_of_items(job):
@@ -34,7 +33,7 @@ def test_every_rank_works_and_a_long_item_holds_up_no_other(trio, tmp_path):
     def check():
         def work(item):
             (tmp_path / str(item)).touch(exist_ok=False)
-            while item == 0 and HAS_MESSAGES and len(list(tmp_path.iterdir())) < 20:
+            while item == 0 and len(list(tmp_path.iterdir())) < 20:
                 time.sleep(0.01)
             return cm.get_rank()
 
@@ -42,7 +41,7 @@ def test_every_rank_works_and_a_long_item_holds_up_no_other(trio, tmp_path):
 
     ranks, *others = trio.run(check, timeout=30)
     assert others == [ranks] * 2 and set(ranks) == {0, 1, 2}
-    assert ranks.count(0) == (1 if HAS_MESSAGES else 7)
+    assert ranks.count(0) == 1
 
 
 @pytest.mark.parametrize("bad", [0, 4])

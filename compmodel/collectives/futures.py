@@ -19,7 +19,7 @@ from compmodel.transport.health.deadlock import SOON_SECONDS
 class CallFuture(Future[Any]):
     """A thread that would wait for it without limit does the work itself, by `take_over`. That saves two wake-ups."""
 
-    has_callbacks = _is_read = False
+    has_callbacks = is_read = False
 
     def __init__(self, call: Any, activity: Activity, take_over: Callable[["CallFuture"], object]) -> None:
         super().__init__()
@@ -55,19 +55,23 @@ class CallFuture(Future[Any]):
         return not self.done()
 
     def result(self, timeout: float | None = None) -> Any:
-        value = self._read(Future.result, timeout)
-        return value.get() if type(value) is Deferred else value
+        if (error := self.exception(timeout)) is not None:
+            try:
+                raise error
+            finally:
+                del error, self  # The traceback would hold them, and they hold it.
+        return self._result.get() if type(self._result) is Deferred else self._result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        return self._read(Future.exception, timeout)  # type: ignore[no-any-return]
+        if self._state == "PENDING" and (work := self._work):
+            self._attend(*work) if timeout is None else self._poll(work[0], timeout)
+        if self._state == "FINISHED":  # That takes no lock, which Ctrl-C could leave held.
+            return self._exception
+        raise TimeoutError if self._state == "PENDING" else CancelledError
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         self.has_callbacks = True
         super().add_done_callback(fn)
-
-    def on_read(self) -> None:
-        """The program has the result, so it can no longer be taken back."""
-        self._is_read = True
 
     def settle(self, outcome: Any, has_failed: bool) -> None:
         """Hold the call's result, or its error."""
@@ -85,7 +89,7 @@ class CallFuture(Future[Any]):
     def take_back(self) -> bool:
         """Become cancelled, even from a result. Says whether this call has done that."""
         with self._condition:
-            if self.cancelled() or self._exception or self._is_read:
+            if self.cancelled() or self._exception or self.is_read:
                 return False
             if self.done():  # Those who wait for it have been told.
                 self._state, self._result = "CANCELLED_AND_NOTIFIED", None
@@ -101,26 +105,12 @@ class CallFuture(Future[Any]):
         is_done, is_cancelled, _, error = super()._get_snapshot()  # type: ignore[misc]
         return is_done, is_cancelled, self.result() if is_done and not (is_cancelled or error) else None, error
 
-    def _read(self, method: Callable[..., Any], timeout: float | None) -> Any:
-        if (work := self._work) and self._state == "PENDING":
-            self._attend(*work) if timeout is None else self._poll(work[0], timeout)
-        is_held = interrupts.hold()  # Or else Ctrl-C could leave the future's lock held.
-        try:
-            with self._condition:
-                outcome = method(self, timeout and 0)
-                if method is Future.result:
-                    self.on_read()
-            return outcome
-        finally:
-            if is_held:
-                interrupts.release()
-
     def _attend(self, call: Any, take_over: Callable[["CallFuture"], object]) -> None:
         try:
             if call:  # Otherwise the job says where it waits.
                 self._activity.waiting[call] = threading.get_ident()
             take_over(self)
-            if self._work:
+            if self._state == "PENDING":
                 self._sleep(math.inf)
         finally:
             self._activity.waiting.pop(call, None)

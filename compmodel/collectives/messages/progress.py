@@ -42,10 +42,18 @@ class MessageFuture(CallFuture):
                     interrupts.release()
         return self.cancelled()
 
-    def on_read(self) -> None:
-        super().on_read()
+    def result(self, timeout: float | None = None) -> Any:
+        is_held = interrupts.hold()
+        try:
+            self.exception(timeout)
+            with self._condition:  # Or else another thread could take the result back as it is read.
+                value, self.is_read = super().result(0), True
+        finally:
+            if is_held:
+                interrupts.release()
         if call := self._call:
             call.taken = self._call = None
+        return value
 
     def settle(self, outcome: Any, has_failed: bool) -> None:
         if has_failed or type(self._call) is Send:
