@@ -19,6 +19,7 @@ import compmodel as cm
 from compmodel.runtime.session import current
 
 pytestmark = pytest.mark.every_backend
+not_on_xla = pytest.mark.skipif(BACKEND == "xla", reason="XLA has no groups, and its ranks share a process")
 
 
 def values(rank):
@@ -67,6 +68,7 @@ def test_plain_sends_to_async_receives_in_both_directions(job):
     assert all(job.run(check))
 
 
+@not_on_xla
 def test_tags_and_groups_select_and_each_keeps_its_order(pair):
     def check():
         group, count = cm.new_group([0, 1]), 1500  # More than a pipe holds, or than may be eager at once.
@@ -211,6 +213,7 @@ def test_a_value_that_cannot_be_sent_leaves_the_receiver_waiting_for_the_next(pa
     assert pair.run(check) == [("good", True), (None, True)]
 
 
+@not_on_xla
 def test_ctrl_c_in_a_wait_loses_nothing(pair):
     def check():
         if cm.get_rank() == 0:
@@ -223,6 +226,7 @@ def test_ctrl_c_in_a_wait_loses_nothing(pair):
     assert pair.run(check) == ["kept", None]
 
 
+@not_on_xla
 def test_members_that_leave(trio):
     def check():
         group = cm.new_group([0, 1, 2])
@@ -242,6 +246,7 @@ def test_members_that_leave(trio):
     trio.run(check, timeout=30)
 
 
+@not_on_xla
 def test_messages_outlive_the_failure_of_another_group(pair, tmp_path):
     def check():
         group = cm.new_group([0, 1])
@@ -258,6 +263,7 @@ def test_messages_outlive_the_failure_of_another_group(pair, tmp_path):
     assert pair.run(check) == [None, "alive"]
 
 
+@not_on_xla
 def test_finalize_ends_pending_calls_and_leaves_nothing(pair):
     def check():
         def held():

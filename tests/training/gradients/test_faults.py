@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from support import BACKEND, gpu_ranks, needs_gpu
+from support import gpu_ranks, needs_gpu
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from training.helpers import ROUTES, SMALL_BUCKETS, assert_same_gradients, mlp, noise, on_gloo, own, seeded, start
@@ -171,8 +171,6 @@ def test_a_rank_that_has_finished_is_named(rank_pools, route):
         with pytest.raises(cm.PeerError, match="rank 1"):
             model(own(noise(6, 4))).sum().backward()
 
-    if BACKEND in ("horovod", "xla") and route == "backend":
-        pytest.skip("this backend cannot tell a waiting rank that another has left")
     start(rank_pools, 2, route).run(check, timeout=AT_ONCE)
 
 

@@ -11,6 +11,7 @@ import time
 
 import pytest
 import torch.distributed as dist
+from support import BACKEND
 
 import compmodel as cm
 from compmodel.transport.health.activity import WaitReport
@@ -43,6 +44,7 @@ def test_a_ring_of_plain_sends(trio):
 
 
 @pytest.mark.every_backend
+@pytest.mark.skipif(BACKEND == "xla", reason="XLA has no groups")
 @pytest.mark.parametrize("trio", ["shm", "abc"], indirect=True)
 def test_different_groups_while_another_rank_works(trio, tmp_path):
     def check():
