@@ -13,6 +13,7 @@ from compmodel.transport.channel.addresses import choose_address, own_addresses
 from compmodel.transport.channel.base import FIRST_GROUP, neighbours
 from compmodel.transport.channel.mail import MailChannel
 from compmodel.transport.channel.sockets import SocketChannel
+from compmodel.transport.health import watchdog
 from compmodel.transport.health.monitor import PeerMonitor
 from compmodel.transport.shm.load import LoadMeter
 from compmodel.waiting import Deadline
@@ -61,7 +62,9 @@ def open_channel(
         channel.endpoints, job.addresses = endpoints, [address for address, _ in endpoints]
         channel.group_lanes.add(FIRST_GROUP)
         job.open()
-        problems = tuple(all_gather(_reach_neighbours(channel, monitor)))
+        problem, channel.is_used = _reach_neighbours(channel, monitor), False
+        watchdog.wake()  # It must answer those who dial while this thread waits in the backend.
+        problems = tuple(all_gather(problem))
     if not (problem := next(filter(None, problems), None)):
         return None
     job.close()
