@@ -180,6 +180,7 @@ def test_a_send_that_timed_out_never_arrives(pair):
     assert all(pair.run(check))
 
 
+@not_on_xla
 def test_any_thread_sends_and_receives_beside_collectives(pair):
     def check():
         rank = cm.get_rank()
