@@ -29,14 +29,29 @@ DIRECT = os.environ.get("COMPMODEL_DIRECT", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--must-run", action="store_true", help="fail if every selected test was skipped")
+    parser.addoption("--one-transport", action="store_true", help="run each test on one of its transports, in turn")
 
 
 def pytest_collection_modifyitems(config, items):
     """A backend's own tests run with that backend's target, in its environment."""
     others = {"mpi", "horovod", "xla"} - {BACKEND}
     foreign = [item for item in items if others & {marker.name for marker in item.iter_markers()}]
-    config.hook.pytest_deselected(items=foreign)
-    items[:] = [item for item in items if item not in foreign]
+    dropped = {*foreign, *(_further_transports(items) if config.getoption("--one-transport") else ())}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+def _further_transports(items):
+    """All but one of each test's variants. On another backend that is one without shared memory, if there is any."""
+    variants = {}
+    for item in items:
+        params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        if transport := next((params.pop(name) for name in ("job", "pair", "trio", "route") if name in params), None):
+            key = item.path, item.originalname, repr(params)
+            variants.setdefault(key, {})[item] = BACKEND != "gloo" and "shm" in str(transport)
+    for turn, found in enumerate(variants.values()):
+        wanted = [item for item, spares_backend in found.items() if not spares_backend] or list(found)
+        yield from found.keys() - {wanted[turn % len(wanted)]}
 
 
 def pytest_sessionfinish(session):
