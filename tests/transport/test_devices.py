@@ -210,15 +210,14 @@ def test_each_rank_gets_the_device_that_it_has_selected(pair, kind, before, chos
     assert pair.run(check) == [(torch.device(kind, index), 1 - index) for index in chosen]
 
 
-def test_running_out_of_memory_is_not_blamed_on_a_peer(rank_pools):
+@pytest.mark.parametrize("pair", ["backend"], indirect=True)
+def test_running_out_of_memory_is_not_blamed_on_a_peer(pair):
     def check():
-        failing = mock.patch.object(GlooModel, "broadcast", side_effect=torch.OutOfMemoryError("no room"))
+        failing = mock.patch.object(GlooModel, "merge_frame", side_effect=torch.OutOfMemoryError("no room"))
         with failing, pytest.raises(torch.OutOfMemoryError, match="no room"):
-            cm.broadcast(torch.ones(3_000_000))
+            cm.barrier()
 
-    ranks = rank_pools(2, "gloo")
-    ranks.restart(shared_memory=False)
-    ranks.run(check)
+    pair.run(check)
 
 
 def test_a_stuck_communicator_holds_up_neither_the_others_nor_the_exit(monkeypatch):
