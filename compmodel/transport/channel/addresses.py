@@ -10,15 +10,16 @@ _Interface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
 
 def own_addresses(interface: str | None) -> list[str]:
-    """This host's addresses and prefixes, on the named interface or on all that are up. The likeliest is first."""
-    states, found = psutil.net_if_stats(), list[_Interface]()
+    """This host's addresses and prefixes: loopback's, and the named interface's or else all. The likeliest is first."""
+    usable = [interface] if interface else [name for name, state in psutil.net_if_stats().items() if state.isup]
+    found = list[_Interface]()
     for name, addresses in psutil.net_if_addrs().items():
-        if name == interface or (interface is None and name in states and states[name].isup):
-            found += [
-                ipaddress.ip_interface(f"{each.address}/{int(ipaddress.ip_address(each.netmask)).bit_count()}")
-                for each in addresses
-                if each.family in (socket.AF_INET, socket.AF_INET6) and each.netmask
-            ]
+        for each in addresses:
+            if each.family in (socket.AF_INET, socket.AF_INET6) and each.netmask:
+                address = ipaddress.ip_interface(
+                    f"{each.address}/{int(ipaddress.ip_address(each.netmask)).bit_count()}"
+                )
+                found += [address] * (name in usable or address.is_loopback)
     found.sort(key=lambda each: (each.is_loopback, each.is_link_local, each.version))
     return [str(each) for each in found if interface or each.is_loopback or not each.is_link_local]
 
