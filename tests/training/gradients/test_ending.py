@@ -8,12 +8,9 @@ import time
 
 import pytest
 import torch
-from support import BACKEND
 from training.helpers import mlp, noise, on_gloo, own
 
 import compmodel as cm
-
-pytestmark = pytest.mark.skipif(BACKEND == "horovod", reason="it cannot pass a word to a rank that leaves later")
 
 
 def train(in_last_step=lambda model: True, has_optimizer=True):
