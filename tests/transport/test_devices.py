@@ -213,6 +213,10 @@ def test_each_rank_gets_the_device_that_it_has_selected(pair, kind, before, chos
 @pytest.mark.parametrize("pair", ["backend"], indirect=True)
 def test_running_out_of_memory_is_not_blamed_on_a_peer(pair):
     def check():
+        if cm.get_rank():
+            with pytest.raises(cm.PeerError, match="rank 0 gave up: OutOfMemoryError"):
+                cm.barrier()
+            return
         failing = mock.patch.object(GlooModel, "merge_frame", side_effect=torch.OutOfMemoryError("no room"))
         with failing, pytest.raises(torch.OutOfMemoryError, match="no room"):
             cm.barrier()
